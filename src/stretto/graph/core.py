@@ -1,0 +1,106 @@
+"""Values, nodes and graphs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from stretto.graph.dims import Dim, Shape
+from stretto.graph.formula import Formula
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor on an edge. ``None`` stands for an unknown type, rank or size."""
+
+    name: str
+    dtype: np.dtype | None = None
+    shape: tuple[Dim | None, ...] | None = None
+    constant: np.ndarray | None = field(default=None, repr=False)
+    producer: Node | None = field(default=None, repr=False)
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the type is known and every size follows from the sizes of the graph's inputs."""
+        return self.dtype is not None and self.shape is not None and None not in self.shape
+
+    @property
+    def dims(self) -> Shape:
+        """The shape of a value that ``is_sized``."""
+        assert self.shape is not None and self.is_sized, self.name
+        return tuple(size for size in self.shape if size is not None)
+
+
+@dataclass(eq=False)
+class Node:
+    """A layer: an operator applied to values. An omitted optional input is ``None``.
+
+    An ``epilogue`` is applied to the only output before anything sees it, and keeps its type and shape. Its
+    operand 0 is the operator's own result; the others are ``extras``, broadcast to that shape.
+    ``origins`` names the source model's nodes that this one stands for.
+    """
+
+    op: str
+    inputs: list[Value | None]
+    outputs: list[Value]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    domain: str = ""
+    epilogue: Formula | None = None
+    extras: list[Value] = field(default_factory=list)
+    origins: tuple[str, ...] = ()
+    control_deps: list[Node] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        for value in self.outputs:
+            value.producer = self
+
+    def input(self, index: int) -> Value:
+        value = self.inputs[index]
+        assert value is not None, f"{self.name} lacks input {index}"
+        return value
+
+    def optional(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def reads(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None] + self.extras
+
+
+@dataclass(frozen=True)
+class Guard:
+    """An assumption about open sizes: ``size`` is zero, or is not negative."""
+
+    size: Dim
+    relation: Literal["==", ">="]
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in an order in which they can run.
+
+    ``defaults`` holds the values of inputs that a feed may omit. The shapes of values are right for those sizes
+    of the inputs that satisfy every one of ``guards``.
+    """
+
+    inputs: list[Value]
+    outputs: list[Value]
+    nodes: list[Node]
+    defaults: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    guards: list[Guard] = field(default_factory=list)
+    attrs: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def consumers(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, each listed once."""
+        readers: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.reads):
+                readers.setdefault(value, []).append(node)
+        return readers
