@@ -13,13 +13,18 @@ from stretto.graph.formula import Formula
 
 @dataclass(eq=False)
 class Value:
-    """A tensor on an edge. ``None`` stands for an unknown type, rank or size."""
+    """A tensor on an edge. ``None`` stands for an unknown type, rank or size.
+
+    ``sizes`` is the content of a small computed integer or boolean tensor, as an object array of ``Dim``,
+    where it follows from the sizes of the graph's inputs.
+    """
 
     name: str
     dtype: np.dtype | None = None
     shape: tuple[Dim | None, ...] | None = None
     constant: np.ndarray | None = field(default=None, repr=False)
     producer: Node | None = field(default=None, repr=False)
+    sizes: np.ndarray | None = field(default=None, repr=False)
 
     @property
     def is_sized(self) -> bool:
@@ -39,7 +44,8 @@ class Node:
 
     An ``epilogue`` is applied to the only output before anything sees it, and keeps its type and shape. Its
     operand 0 is the operator's own result; the others are ``extras``, broadcast to that shape.
-    ``origins`` names the source model's nodes that this one stands for.
+    ``origins`` names the source model's nodes that this one stands for. ``opset`` is set only on a node that
+    keeps the form of that operator set and is left to ``onnx.reference``; all others have the newest form.
     """
 
     op: str
@@ -52,6 +58,7 @@ class Node:
     extras: list[Value] = field(default_factory=list)
     origins: tuple[str, ...] = ()
     control_deps: list[Node] = field(default_factory=list, repr=False)
+    opset: int | None = None
 
     def __post_init__(self) -> None:
         for value in self.outputs:

@@ -1,0 +1,39 @@
+"""What each operator means: its shape and type rule, and its NumPy reference."""
+
+from stretto.ops import (
+    convolution,
+    creation,
+    elementwise,
+    fused,
+    indexing,
+    linear,
+    movement,
+    normalization,
+    pooling,
+    quantization,
+    reduction,
+    resize,
+    windows,
+)
+from stretto.ops.elementwise import ELEMENTWISE
+from stretto.ops.evaluation import evaluate, run_reference, trace_reference
+
+__all__ = [
+    "ELEMENTWISE",
+    "convolution",
+    "creation",
+    "elementwise",
+    "evaluate",
+    "fused",
+    "indexing",
+    "linear",
+    "movement",
+    "normalization",
+    "pooling",
+    "quantization",
+    "reduction",
+    "resize",
+    "run_reference",
+    "trace_reference",
+    "windows",
+]

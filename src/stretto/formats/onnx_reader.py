@@ -1,0 +1,297 @@
+"""Reading ONNX models."""
+
+from __future__ import annotations
+
+import graphlib
+import heapq
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import xxhash
+
+from stretto.errors import ModelError
+from stretto.formats.onnx_source import ModelSource, all_nodes, load_source, named_tensors, subgraphs, to_array
+from stretto.formats.onnx_upgrade import Upgrader, needs_inference
+from stretto.graph import Graph, Node, Value, dims
+from stretto.ops.fallback import CAPTURES
+from stretto.ops.inference import infer_outputs
+from stretto.ops.registry import FUSED, OPERATORS, describe
+from stretto.ops.schemas import NEWEST_OPSET, attribute_value, numpy_type, schema_of
+from stretto.ops.unifier import UNKNOWN_PREFIX, Unifier
+
+OLDEST_OPSET = 7
+
+
+class _Names:
+    """Hands out names that differ from each other and from those taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._uses = dict.fromkeys(taken, 0)
+
+    def fresh(self, base: str) -> str:
+        name = base
+        while name in self._uses:
+            self._uses[base] += 1
+            name = f"{base}_{self._uses[base]}"
+        self._uses[name] = 0
+        return name
+
+
+def read_onnx(source: ModelSource) -> Graph:
+    """The graph of a model, not yet inferred.
+
+    Its ``attrs`` hold the model's ``metadata``, the shapes ``declared`` for its inputs and outputs, and the
+    ``source`` that ``write_onnx`` needs.
+    """
+    loaded = load_source(source)
+    model = _inlined(loaded.skeleton)
+    opsets = _opsets(model)
+    _check_operators(model.graph, opsets)
+    arrays = _arrays(model.graph, loaded.weights)
+    # Before IR version 4, every initializer had to be listed as an input.
+    inputs = _inputs([info for info in model.graph.input if model.ir_version >= 4 or info.name not in arrays])
+    values = {name: Value(name, array.dtype, array.shape, array) for name, array in arrays.items()}
+    values.update((value.name, value) for value in inputs)
+    graph = Graph(inputs, [], [], {value.name: arrays[value.name] for value in inputs if value.name in arrays})
+    _add_nodes(graph, model.graph, values, opsets)
+    for info in model.graph.output:
+        if info.name not in values:
+            raise ModelError(f"nothing produces the model's output {info.name!r}")
+        graph.outputs.append(value := values[info.name])
+        if value.producer is not None:
+            value.dtype = _declared_type(info)
+    graph.attrs = {
+        "declared": {
+            info.name: _declared_shape(info)
+            for info in (*model.graph.output, *model.graph.input)
+            if values[info.name].constant is None or info in model.graph.output
+        },
+        "metadata": {entry.key: entry.value for entry in model.metadata_props},
+        "source": loaded,
+    }
+    return graph
+
+
+def fingerprint(graph: Graph) -> str:
+    """A hash of a graph's structure, attributes and weights, but not of its metadata."""
+    digest = xxhash.xxh3_128()
+
+    def add(item: Any) -> None:
+        if isinstance(item, np.ndarray):
+            add((str(item.dtype), item.shape))
+            digest.update(repr(item.tolist()).encode() if item.dtype == object else item.ravel().view(np.uint8).data)
+        elif isinstance(item, tuple | list):
+            digest.update(b"[%d" % len(item))
+            for element in item:
+                add(element)
+        else:
+            digest.update(item.SerializeToString() if hasattr(item, "SerializeToString") else f"{item!r},".encode())
+
+    def names(values: Iterable[Value | None]) -> str:
+        return repr([value and value.name for value in values])
+
+    add([(value.name, str(value.dtype), value.shape, graph.defaults.get(value.name)) for value in graph.inputs])
+    for node in graph.nodes:
+        add((node.domain, node.op, node.opset, sorted(node.attrs.items()), node.epilogue))
+        add([*map(names, (node.inputs, node.extras, node.outputs))])
+    add(names(graph.outputs))
+    used = dict.fromkeys([*(value for node in graph.nodes for value in node.reads), *graph.outputs])
+    add([value.constant for value in used if value.constant is not None])
+    return digest.hexdigest()
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"the model's functions cannot be inlined: {error}") from error
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(model: onnx.ModelProto) -> dict[str, int]:
+    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import} or {"": 1}
+    version = opsets.setdefault("", NEWEST_OPSET)
+    if version < OLDEST_OPSET:
+        raise ModelError(f"the model uses opset {version}; convert it to opset {OLDEST_OPSET} or later")
+    if version > NEWEST_OPSET:
+        raise ModelError(f"the model uses opset {version}, but the installed onnx package ends at {NEWEST_OPSET}")
+    return opsets
+
+
+def _check_operators(graph: onnx.GraphProto, opsets: dict[str, int]) -> None:
+    used = {(_domain(node.domain), node.op_type) for node in all_nodes(graph.node)}
+    unknown = sorted(
+        f"{domain}.{op}" if domain else op
+        for domain, op in used
+        if domain == FUSED or not ((domain, op) in OPERATORS or schema_of(op, domain, opsets.get(domain)))
+    )
+    if unknown:
+        raise ModelError(f"the model uses operators that Stretto does not know: {', '.join(unknown)}")
+
+
+def _is_constant(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and not _domain(node.domain)
+
+
+def _arrays(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The initializers and the results of Constant nodes."""
+    arrays = {name: weights[name] if name in weights else to_array(t, name) for name, t in named_tensors(graph)}
+    arrays.update((sparse.values.name, _dense(sparse)) for sparse in graph.sparse_initializer)
+    for node in filter(_is_constant, graph.node):
+        if len(node.attribute) != 1 or len(node.output) != 1:
+            raise ModelError(f"the Constant node {node.name!r} must have one value and one output")
+        if (attribute := node.attribute[0]).HasField("sparse_tensor"):
+            arrays[node.output[0]] = _dense(attribute.sparse_tensor)
+        elif not attribute.HasField("t"):
+            dtype = np.float32 if "float" in attribute.name else np.int64 if "int" in attribute.name else object
+            arrays[node.output[0]] = np.array(attribute_value(attribute), dtype)
+    for array in arrays.values():
+        array.flags.writeable = False
+    return arrays
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
+    name = sparse.values.name
+    values, indices = to_array(sparse.values, name), to_array(sparse.indices, name)
+    try:
+        dense = np.zeros(math.prod(sparse.dims), values.dtype)
+        dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tuple(sparse.dims))] = values
+    except (ValueError, IndexError) as error:
+        raise ModelError(f"the sparse tensor {name!r} is damaged: {error}") from error
+    return dense.reshape(tuple(sparse.dims))
+
+
+def _declared_type(info: onnx.ValueInfoProto) -> np.dtype | None:
+    try:
+        return numpy_type(code) if (code := info.type.tensor_type.elem_type) else None
+    except KeyError as error:
+        raise ModelError(f"{info.name!r} has a type that the installed onnx package does not know") from error
+
+
+def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] | None:
+    def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+        if dim.HasField("dim_value"):
+            return dim.dim_value if dim.dim_value >= 0 else None
+        return None if dim.dim_param in ("", "-1") or dim.dim_param.startswith(UNKNOWN_PREFIX) else dim.dim_param
+
+    return tuple(map(size, info.type.tensor_type.shape.dim)) if info.type.tensor_type.HasField("shape") else None
+
+
+def _inputs(infos: list[onnx.ValueInfoProto]) -> list[Value]:
+    """Each open size gets a symbol of its own, because models reuse names for sizes that differ."""
+    shapes = [_declared_shape(info) for info in infos]
+    unused = {size for shape in shapes for size in shape or () if isinstance(size, str)}
+    names = _Names(unused)
+
+    def symbol(size: str | None, otherwise: str) -> dims.Dim:
+        name = size if size is not None and size in unused else names.fresh(size or otherwise.lstrip(UNKNOWN_PREFIX))
+        unused.discard(name)
+        return dims.symbol(name)
+
+    inputs = [Value(info.name, _declared_type(info)) for info in infos]
+    for value, shape in zip(inputs, shapes):
+        if shape is not None:
+            value.shape = tuple(
+                n if isinstance(n, int) else symbol(n, f"{value.name}_{a}") for a, n in enumerate(shape)
+            )
+    return inputs
+
+
+def _captures(node: onnx.NodeProto) -> list[str]:
+    """The names that a node's subgraphs take from outside."""
+    found: dict[str, None] = {}
+    for graph in subgraphs(node):
+        own = {"", *(name for inner in graph.node for name in inner.output)}
+        own.update(item.name for item in (*graph.input, *graph.initializer))
+        own.update(sparse.values.name for sparse in graph.sparse_initializer)
+        read = [name for inner in graph.node for name in (*inner.input, *_captures(inner))]
+        found.update((name, None) for name in (*read, *(info.name for info in graph.output)) if name not in own)
+    return list(found)
+
+
+def _in_order(nodes: list[onnx.NodeProto], given: dict[str, Value]) -> Iterator[onnx.NodeProto]:
+    """Producers before consumers, and otherwise in the order of the file."""
+    producers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in given or name in producers:
+                raise ModelError(f"the value {name!r} is defined twice")
+            producers[name] = index
+    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    for index, node in enumerate(nodes):
+        needed = [name for name in (*node.input, *_captures(node)) if name and name not in given]
+        if missing := [name for name in needed if name not in producers]:
+            raise ModelError(f"node {node.name!r} ({node.op_type}) reads {missing[0]!r}, which nothing produces")
+        sorter.add(index, *(producers[name] for name in needed))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(nodes[index].name or nodes[index].op_type for index in error.args[1])
+        raise ModelError(f"the graph has a cycle: {cycle}") from error
+    ready: list[int] = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        sorter.done(index := heapq.heappop(ready))
+        yield nodes[index]
+
+
+def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], opsets: dict[str, int]) -> None:
+    protos = [node for node in proto.node if not _is_constant(node)]
+    value_names = _Names([*values, *(name for node in protos for name in node.output)])
+    node_names = _Names()
+    read = {name for node in protos for name in (*node.input, *_captures(node))} | {info.name for info in proto.output}
+    upgrader = Upgrader(opsets[""], value_names.fresh, read)
+    unifier = Unifier() if any(needs_inference(node.op_type, opsets[""]) for node in protos) else None
+    for source in _in_order(protos, values):
+        node = _node(source, node_names.fresh(source.name or source.op_type), values, value_names)
+        _check_form(node, opsets.get(node.domain))
+        if node.domain and (node.domain, node.op) not in OPERATORS:
+            node.opset = opsets.get(node.domain, 1)
+        for new in [node] if node.domain else upgrader.upgrade(node):
+            new.name = node.name if new is node else node_names.fresh(new.name)
+            new.origins = (new.name,)
+            graph.nodes.append(new)
+            if unifier:
+                infer_outputs(new, unifier)
+    # What was inferred for the upgrades rests on guards that the graph does not have.
+    for value in (value for node in graph.nodes for value in node.outputs):
+        value.dtype = value.shape = value.sizes = None
+
+
+def _node(proto: onnx.NodeProto, name: str, values: dict[str, Value], names: _Names) -> Node:
+    results = list(proto.output)
+    while results and not results[-1]:
+        results.pop()
+    outputs = [Value(result or names.fresh(f"{name}/unused")) for result in results]
+    try:
+        attrs = {attribute.name: attribute_value(attribute) for attribute in proto.attribute}
+    except (ValueError, TypeError, KeyError) as error:
+        raise ModelError(f"node {name!r} ({proto.op_type}) has a damaged attribute: {error}") from error
+    if any(subgraphs(proto)):
+        attrs[CAPTURES] = tuple(_captures(proto))
+    inputs = [values[read] if read else None for read in (*proto.input, *attrs.get(CAPTURES, ()))]
+    values.update((value.name, value) for value in outputs)
+    return Node(proto.op_type, inputs, outputs, attrs, name, _domain(proto.domain))
+
+
+def _check_form(node: Node, opset: int | None) -> None:
+    schema = schema_of(node.op, node.domain, opset) or schema_of(node.op, node.domain)
+    if schema is None:
+        return
+    inputs = node.inputs[: len(node.inputs) - len(node.attrs.get(CAPTURES, ()))]
+    required = [index for index, formal in enumerate(schema.inputs) if formal.option == formal.option.Single]
+    if not schema.min_input <= len(inputs) <= schema.max_input or not all(map(node.optional, required)):
+        raise ModelError(f"{describe(node)} has the wrong number of inputs")
+    if not 1 <= len(node.outputs) <= schema.max_output:
+        raise ModelError(f"{describe(node)} has the wrong number of outputs")
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in node.attrs:
+            raise ModelError(f"{describe(node)} lacks the attribute {name!r}")

@@ -1,0 +1,106 @@
+"""Operators that pick elements by index."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from stretto.graph import Node, Shape
+from stretto.ops.registry import Array, declare, operator
+from stretto.ops.unifier import Unifier, axis_of, integers, replaced, same_shape
+
+
+def _check(indices: Array, size: int) -> None:
+    if (wild := indices[(indices < -size) | (indices >= size)]).size:
+        raise IndexError(f"index {wild.flat[0]} is out of range for an axis of size {size}")
+
+
+def _gather_shape(node: Node, unifier: Unifier, x: Shape, indices: Shape) -> Shape:
+    axis = axis_of(node.attrs["axis"], len(x))
+    # A single known index may become an offset, which nothing checks later.
+    if all(size == 1 for size in indices):
+        for index in integers(node.input(1)) or ():
+            unifier.at_least(x[axis], max(index + 1, -index), f"index {index} is out of range")
+    return replaced(x, axis, *indices)
+
+
+@operator("Gather", _gather_shape, moves=True)
+def gather(x: Array, indices: Array, *, axis: int) -> Array:
+    _check(indices, x.shape[axis])
+    return np.take(x, indices, axis)
+
+
+def _gather_elements_shape(node: Node, unifier: Unifier, x: Shape, indices: Shape) -> Shape:
+    unifier.same(len(x), len(indices))
+    for size, count in zip(replaced(x, node.attrs["axis"]), replaced(indices, node.attrs["axis"])):
+        unifier.at_least(size, count, "the indices reach beyond the data")
+    return indices
+
+
+@operator("GatherElements", _gather_elements_shape, moves=True)
+def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
+    _check(indices, x.shape[axis])
+    places = list(np.indices(indices.shape, sparse=True))
+    places[axis] = indices
+    return x[tuple(places)]
+
+
+def _gather_nd_shape(node: Node, unifier: Unifier, x: Shape, indices: Shape) -> Shape | None:
+    depth = indices[-1]
+    return (*indices[:-1], *x[node.attrs["batch_dims"] + depth :]) if isinstance(depth, int) else None
+
+
+@operator("GatherND", _gather_nd_shape, moves=True)
+def gather_nd(x: Array, indices: Array, *, batch_dims: int) -> Array:
+    batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return x[(*batch, *np.moveaxis(indices, -1, 0))]
+
+
+_SCATTERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _scatter(x: Array, places: Any, updates: Array, reduction: str) -> Array:
+    result = x.copy()
+    if reduction == "none":
+        result[places] = updates
+    else:
+        _SCATTERS[reduction].at(result, places, updates)
+    return result
+
+
+@operator("ScatterElements", same_shape)
+def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int, reduction: str) -> Array:
+    places = list(np.indices(indices.shape, sparse=True))
+    places[axis] = indices
+    return _scatter(x, tuple(places), updates, reduction)
+
+
+@operator("ScatterND", same_shape)
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
+    return _scatter(x, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
+
+
+@operator("Trilu", same_shape)
+def trilu(x: Array, diagonal: Array | None = None, *, upper: int) -> Array:
+    return (np.triu if upper else np.tril)(x, 0 if diagonal is None else diagonal.item())
+
+
+def _top_k_shape(node: Node, unifier: Unifier, x: Shape, _: Shape) -> Shape:
+    (k,) = unifier.elements(node.input(1)) or unifier.unknowns(1)
+    unifier.at_least(x[node.attrs["axis"]], k, "there are too few elements")
+    return replaced(x, node.attrs["axis"], k)
+
+
+@operator("TopK", _top_k_shape, dtype=lambda node, types: [types[0], np.dtype(np.int64)])
+def top_k(x: Array, k: Array, *, axis: int, largest: int) -> tuple[Array, Array]:
+    """Of equal elements, the earlier comes first."""
+    if largest:
+        order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+    else:
+        order = np.argsort(x, axis, kind="stable")
+    indices = np.take(order, np.arange(k.item()), axis)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+declare("Hardmax", same_shape)
