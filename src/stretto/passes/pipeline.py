@@ -1,0 +1,121 @@
+"""The passes that turn a model's graph into the one that is tuned and run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stretto.errors import InputError
+from stretto.graph import Graph, Node, Value
+from stretto.graph.verify import verify
+from stretto.passes import affine, attention, elementwise, folding, idioms, lowering, merging, rows, simplify
+from stretto.passes.editor import Editor, Names, Rewrite
+from stretto.passes.inference import infer_graph
+
+_TIDY = (
+    folding.fold_sizes,
+    folding.fold_constants,
+    simplify.drop_identity,
+    simplify.drop_dropout,
+    simplify.drop_cast,
+    simplify.drop_neutral_operand,
+    simplify.drop_same_shape,
+    simplify.drop_same_view,
+    simplify.drop_gather_of_everything,
+    simplify.merge_reshapes,
+    simplify.merge_transposes,
+    simplify.postpone_expand,
+)
+_LOWER = (
+    lowering.lower_gemm,
+    lowering.lower_matmul,
+    lowering.lower_global_pool,
+    lowering.drop_reduction_of_one,
+    lowering.lower_batch_norm,
+    lowering.lower_division,
+    lowering.lower_power,
+    lowering.lower_cast_like,
+    lowering.absorb_zero_padding,
+)
+_RECOGNIZE = (
+    idioms.recognize_gelu,
+    idioms.recognize_hard_swish,
+    idioms.recognize_norm,
+    attention.fuse_attention,
+    attention.absorb_head_transpose,
+)
+_FOLD_BACKWARD = (affine.fold_into_producer, affine.fold_into_norm, idioms.factor_out_shortcut)
+_SAVE_ARITHMETIC = (merging.merge_linears, merging.merge_convolutions, rows.select_rows_earlier)
+
+
+def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Graph:
+    """An inferred, simplified and fused copy of a graph, with the named inputs' shapes fixed.
+
+    The copy shares the constants' arrays. Each of its nodes has a unique name, and lists in ``origins`` the
+    source's nodes that it stands for.
+    """
+    graph = _copy(graph)
+    _fix_shapes(graph, shapes or {})
+    source_order = {origin: index for index, node in enumerate(graph.nodes) for origin in node.origins}
+    infer_graph(graph)
+    edit = Editor(graph)
+
+    def run(name: str, *rules: Rewrite) -> None:
+        if edit.sweep(rules):
+            verify(graph, name)
+
+    # The order matters: folding a scale would hide an idiom, and a merged projection cannot lose its unused rows.
+    run("lowering", *_TIDY, *_LOWER, folding.common_subexpressions())
+    run("recognition", *_TIDY, *_RECOGNIZE)
+    run("folding into producers", *_TIDY, *_FOLD_BACKWARD)
+    run("folding into readers", *_TIDY, affine.fold_into_readers)
+    run("saving arithmetic", *_TIDY, *_SAVE_ARITHMETIC)
+    run("moving means", *_TIDY, merging.average_before_widening, merging.merge_convolutions)
+    run("merging projections", *_TIDY, attention.merge_projections, folding.common_subexpressions())
+    run("elementwise fusion", elementwise.fuse_elementwise(edit))
+    run("epilogue fusion", elementwise.fuse_epilogues(edit))
+
+    names = Names()
+    for node in graph.nodes:
+        node.name = names.fresh(node.name)
+        node.origins = tuple(sorted(node.origins, key=source_order.__getitem__))
+    return graph
+
+
+def _copy(graph: Graph) -> Graph:
+    values: dict[Value, Value] = {}
+    nodes: dict[Node, Node] = {}
+    names = Names(node.name for node in graph.nodes)
+
+    def twin(value: Value) -> Value:
+        if value not in values:
+            values[value] = replace(value, producer=None)
+        return values[value]
+
+    for node in graph.nodes:
+        name = node.name or names.fresh(node.op)
+        nodes[node] = replace(
+            node,
+            name=name,
+            inputs=[value and twin(value) for value in node.inputs],
+            outputs=[twin(value) for value in node.outputs],
+            attrs=dict(node.attrs),
+            extras=[twin(value) for value in node.extras],
+            origins=node.origins or (name,),
+            control_deps=[nodes[before] for before in node.control_deps],
+        )
+    inputs, outputs = [twin(value) for value in graph.inputs], [twin(value) for value in graph.outputs]
+    return Graph(inputs, outputs, list(nodes.values()), dict(graph.defaults), list(graph.guards), dict(graph.attrs))
+
+
+def _fix_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    inputs = {value.name: value for value in graph.inputs}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(f"The model has no input {name!r}; its inputs are {', '.join(inputs)}.")
+        declared = inputs[name].shape
+        if declared is not None and (
+            len(declared) != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(declared, shape))
+        ):
+            raise InputError(f"Input {name!r} has the shape {list(declared)}, which {list(shape)} does not fit.")
+        inputs[name].shape = tuple(map(int, shape))
