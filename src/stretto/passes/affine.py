@@ -10,6 +10,7 @@ from stretto.graph import Node, Value
 from stretto.passes.editor import Editor, rewrites
 from stretto.passes.queries import (
     LAYERS,
+    NORMS,
     aligned,
     channel_axis,
     constant_operand,
@@ -21,8 +22,8 @@ from stretto.passes.queries import (
 )
 
 _STEPS = ("Mul", "Add", "Sub")
-_NORMS = ("LayerNormalization", "RMSNormalization")
 _LARGEST = 1e12  # Beyond this a constant is a mask or a guard, and might overflow in the weights.
+_LARGEST_SHIFT = 32  # A larger one probably cancels a mean, which must happen before sums round it.
 _LONGEST_CHAIN = 8
 
 
@@ -58,7 +59,7 @@ def fold_into_producer(edit: Editor, node: Node) -> Value | None:
 @rewrites(*_STEPS)
 def fold_into_norm(edit: Editor, node: Node) -> Value | None:
     step = _affine(node)
-    norm = step and edit.private_producer(step.source, *_NORMS)
+    norm = step and edit.private_producer(step.source, *NORMS)
     if not step or not norm or len(norm.outputs) != 1 or not all(map(is_float32, norm.reads)):
         return None
     own = [value.constant for value in norm.reads[1:] if value.constant is not None]
@@ -87,7 +88,8 @@ def fold_into_readers(edit: Editor, node: Node) -> Value | None:
     if len(axes) != 1 or (step := _chain(edit, node, axis := axes.pop())) is None:
         return None
     result, shift = step.source, step.shift
-    if shift.any() and any(r.op == "ConvTranspose" or (r.op == "Conv" and is_padded(r)) for r in layers):
+    reads_zeros = any(layer.op == "ConvTranspose" or (layer.op == "Conv" and is_padded(layer)) for layer in layers)
+    if (np.abs(shift) > (0 if reads_zeros else _LARGEST_SHIFT)).any():
         if (step.scale == 1).all() or not (np.abs(shift) < _LARGEST * np.abs(step.scale)).all():
             return None
         ratio = _compact(shift / step.scale).reshape(-1, *[1] * (len(result.dims) - 1 - axis))

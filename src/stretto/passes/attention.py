@@ -11,10 +11,10 @@ import numpy as np
 from stretto.graph import Dim, Node, Shape, Value, View
 from stretto.graph.dims import exact_quotient, is_nonnegative
 from stretto.ops.movement import is_view, view_of
-from stretto.ops.registry import FUSED, find
+from stretto.ops.registry import FUSED
 from stretto.passes.editor import Editor, rewrites
 from stretto.passes.patterns import Pattern, call, match, scalar
-from stretto.passes.queries import RESHAPES, aligned, covers, is_float32, is_sized, parameters, producer_of
+from stretto.passes.queries import RESHAPES, aligned, covers, is_float32, is_plain, is_sized, parameters, producer_of
 
 _LONGEST_TRACE = 12
 _HEADS_LAST = (0, 2, 1, 3)
@@ -90,9 +90,9 @@ def merge_projections(edit: Editor, node: Node) -> Value | None:
     for value in node.reads[:3]:
         if (linear := edit.private_producer(value, "Linear")) and value not in node.reads[3:]:
             siblings.setdefault(linear.input(0), {})[linear] = None
-    linears = list(max(siblings.values(), key=len, default={}))
+    linears = next((list(group) for group in siblings.values() if len(group) > 1), [])
     owns = [own for linear in linears if (own := parameters(linear))]
-    if len(linears) < 2 or len(owns) < len(linears):
+    if not linears or len(owns) < len(linears):
         return None
     widths = [len(bias) for _, bias in owns]
     views = list(node.attrs["views"])
@@ -168,7 +168,7 @@ def _trace(edit: Editor, value: Value, leading: Shape, takes_scale: bool = False
             best = _Operand(source, view, scale)
         if takes_scale and (scaled := _unscaled(source)):
             source, scale = scaled[0], scale * scaled[1]
-        elif (node := source.producer) and find(node) and is_view(node) and is_sized(node):
+        elif (node := source.producer) and is_plain(node) and is_view(node) and is_sized(node):
             steps.append(source)
             source = node.input(0)
         else:

@@ -72,7 +72,7 @@ def fuse_epilogues(edit: Editor) -> Rewrite:
         layers = [
             layer
             for value in node.reads
-            if (layer := edit.private_producer(value, *_TAKES_EPILOGUE)) and layer.epilogue is None
+            if (layer := edit.private_producer(value, *_TAKES_EPILOGUE))
             if is_float32(value) and is_float32(node.output) and covers([value.dims], node.output.dims)
         ]
         if not layers:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
@@ -90,6 +92,16 @@ def lower_power(edit: Editor, node: Node) -> Value | None:
         return None
     square = edit.add("Mul", x, x)
     return square if exponent.item() == 2 else edit.add("Mul", square, x)
+
+
+@rewrites("Sum", "Mean", "Min", "Max")
+def lower_variadic(edit: Editor, node: Node) -> Value | None:
+    """Operators with any number of operands become chains of those with two."""
+    is_sum = node.op in ("Sum", "Mean")
+    if not is_sized(node) or (is_sum and not is_float32(node.output)) or (not is_sum and len(node.inputs) == 2):
+        return None
+    result = reduce(lambda a, b: edit.add("Add" if is_sum else node.op, a, b), node.reads)
+    return edit.add("Div", result, edit.constant(len(node.inputs), np.float32)) if node.op == "Mean" else result
 
 
 @rewrites("CastLike")

@@ -12,12 +12,17 @@ from stretto.ops.registry import find
 from stretto.ops.windows import window
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+NORMS = ("LayerNormalization", "RMSNormalization")
 LAYERS = ("Conv", "ConvTranspose", "Linear")
 
 
+def is_plain(node: Node) -> bool:
+    """Whether the node computes just its operator, in the form that Stretto defines."""
+    return find(node) is not None and node.epilogue is None
+
+
 def is_op(node: Node, ops: Container[str]) -> bool:
-    """Whether the node is one of these operators, in the form that Stretto defines."""
-    return node.op in ops and find(node) is not None
+    return node.op in ops and is_plain(node)
 
 
 def producer_of(value: Value, *ops: str) -> Node | None:

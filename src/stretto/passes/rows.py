@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from stretto.graph import Dim, Node, Shape, Value, View
 from stretto.graph.dims import product
-from stretto.ops.registry import find
+from stretto.ops.unifier import integers
 from stretto.passes.attention import with_pitch
 from stretto.passes.editor import Editor, rewrites
-from stretto.passes.queries import RESHAPES, is_elementwise, is_sized
-
-_NORMS = ("LayerNormalization", "RMSNormalization")
+from stretto.passes.queries import NORMS, RESHAPES, is_elementwise, is_plain, is_sized
 
 
 @dataclass(frozen=True)
@@ -35,14 +31,12 @@ class _Rows:
                 return edit.reshape(reader.output, self.shape(value.dims, axis))
         if self.node.op == "Slice":
             return edit.clone(self.node, [value, *self.node.inputs[1:3], edit.sizes([axis]), *self.node.inputs[4:]])
-        indices = self.node.input(1).constant
-        assert indices is not None
-        return edit.clone(self.node, [value, edit.constant(indices.ravel())], attrs={"axis": axis})
+        return edit.clone(self.node, [value, edit.sizes(integers(self.node.input(1)) or ())], attrs={"axis": axis})
 
     def _equals(self, other: _Rows) -> bool:
         if self.node.op == "Slice":
             return all(self.node.optional(index) is other.node.optional(index) for index in (1, 2, 4))
-        return np.array_equal(*(np.ravel(np.asarray(rows.node.input(1).constant)) for rows in (self, other)))
+        return integers(self.node.input(1)) == integers(other.node.input(1))
 
 
 @rewrites("Gather", "Slice")
@@ -50,9 +44,10 @@ def select_rows_earlier(edit: Editor, node: Node) -> Value | None:
     layer, rows = node.input(0).producer, _rows(node)
     if rows is None or layer is None or not edit.is_private(node.input(0)):
         return None
-    if len(layer.outputs) != 1 or find(layer) is None or not is_sized(layer):
+    if len(layer.outputs) != 1 or not is_plain(layer) or not is_sized(layer):
         return None
-    if is_elementwise(layer) or (layer.op in _NORMS and rows.axis < layer.attrs["axis"] % len(layer.output.dims)):
+    result: Value | None
+    if is_elementwise(layer) or (layer.op in NORMS and rows.axis < layer.attrs["axis"] % len(layer.output.dims)):
         result = _through_broadcast(edit, layer, rows)
     elif layer.op == "Linear" and rows.axis < len(layer.output.dims) - 1:
         result = edit.clone(layer, [rows.of(edit, layer.input(0), rows.axis), *layer.inputs[1:]])
@@ -85,7 +80,7 @@ def _rows(node: Node) -> _Rows | None:
         count = node.output.dims[axis]
     size = shape[axis]
     is_fewer = count < size if isinstance(count, int) and isinstance(size, int) else node.op == "Slice" or count == 1
-    return _Rows(node, axis, size, count) if is_fewer and count != size else None
+    return _Rows(node, axis, size, count) if is_fewer and size not in (1, count) else None
 
 
 def _broadcast_axis(value: Value, rank: int, axis: int) -> int | None:
@@ -113,7 +108,7 @@ def _through_attention(edit: Editor, layer: Node, rows: _Rows) -> Value | None:
     axis = _axis_with(queries.dims, rows.size, pitch)
     first = with_pitch(view.slice(2, 0, 1), rows.size * pitch, rows.count * pitch, pitch)
     mask = layer.optional(3)
-    mask_axis = mask and _broadcast_axis(mask, 4, 2)
+    mask_axis = None if mask is None else _broadcast_axis(mask, 4, 2)
     if axis is None or first is None:
         return None
     inputs = [rows.of(edit, queries, axis), *layer.inputs[1:]]
