@@ -13,6 +13,7 @@ from stretto.ops import (
     quantization,
     reduction,
     resize,
+    spread,
     windows,
 )
 from stretto.ops.elementwise import ELEMENTWISE
@@ -34,6 +35,7 @@ __all__ = [
     "reduction",
     "resize",
     "run_reference",
+    "spread",
     "trace_reference",
     "windows",
 ]

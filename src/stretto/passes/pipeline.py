@@ -8,7 +8,18 @@ from dataclasses import replace
 from stretto.errors import InputError
 from stretto.graph import Graph, Node, Value
 from stretto.graph.verify import verify
-from stretto.passes import affine, attention, elementwise, folding, idioms, lowering, merging, rows, simplify
+from stretto.passes import (
+    affine,
+    attention,
+    elementwise,
+    folding,
+    idioms,
+    lowering,
+    merging,
+    rows,
+    simplify,
+    upsampling,
+)
 from stretto.passes.editor import Editor, Names, Rewrite
 from stretto.passes.inference import infer_graph
 
@@ -34,6 +45,7 @@ _LOWER = (
     lowering.lower_batch_norm,
     lowering.lower_division,
     lowering.lower_power,
+    lowering.lower_variadic,
     lowering.lower_cast_like,
     lowering.absorb_zero_padding,
 )
@@ -71,6 +83,7 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     run("folding into readers", *_TIDY, affine.fold_into_readers)
     run("saving arithmetic", *_TIDY, *_SAVE_ARITHMETIC)
     run("moving means", *_TIDY, merging.average_before_widening, merging.merge_convolutions)
+    run("splitting convolutions", *_TIDY, upsampling.convolve_before_upsampling)
     run("merging projections", *_TIDY, attention.merge_projections, folding.common_subexpressions())
     run("elementwise fusion", elementwise.fuse_elementwise(edit))
     run("epilogue fusion", elementwise.fuse_epilogues(edit))
