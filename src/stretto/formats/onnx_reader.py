@@ -97,7 +97,7 @@ def fingerprint(graph: Graph) -> str:
     add([(value.name, str(value.dtype), value.shape, graph.defaults.get(value.name)) for value in graph.inputs])
     for node in graph.nodes:
         add((node.domain, node.op, node.opset, sorted(node.attrs.items()), node.epilogue))
-        add([*map(names, (node.inputs, node.extras, node.outputs))])
+        add((names(node.inputs), names(node.extras), names(node.outputs)))
     add(names(graph.outputs))
     used = dict.fromkeys([*(value for node in graph.nodes for value in node.reads), *graph.outputs])
     add([value.constant for value in used if value.constant is not None])

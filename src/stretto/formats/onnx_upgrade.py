@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from stretto.graph import Node, Value
 from stretto.ops.registry import OPERATORS
@@ -29,7 +30,7 @@ _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
 
 def needs_inference(op: str, opset: int) -> bool:
     """Whether the best upgrade depends on the type or rank of an input."""
-    return (op in _SOFTMAXES and opset < 13) or (op in ("Clip", "Pad") and opset < 11)
+    return op == "CastLike" or (op in _SOFTMAXES and opset < 13) or (op in ("Clip", "Pad") and opset < 11)
 
 
 class Upgrader:
@@ -69,6 +70,9 @@ class Upgrader:
                 return self._idle_dropout(node)
             case "GroupNormalization" if self._opset < 21:
                 return self._scaled_by_group(node)
+            case "CastLike" if (dtype := node.input(1).dtype) is not None:
+                node.op, node.inputs = "Cast", node.inputs[:1]
+                node.attrs["to"] = helper.np_dtype_to_tensor_dtype(dtype)
             case "Scatter":
                 node.op = "ScatterElements"
             case "Split" if _is_empty(node.optional(1)):

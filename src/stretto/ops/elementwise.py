@@ -9,9 +9,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from onnx import helper
 
-from stretto.graph import Node
-from stretto.ops.registry import OPERATORS, Array, Reference, TypeRule, declare, first_type, fixed_type, operator
+from stretto.graph import Node, Value
+from stretto.ops.evaluation import evaluate
+from stretto.ops.registry import OPERATORS, Array, Reference, TypeRule, first_type, fixed_type, operator
 from stretto.ops.schemas import numpy_type
 from stretto.ops.unifier import broadcast_shape, same_shape
 
@@ -118,6 +120,10 @@ def cast(x: Array, *, to: int) -> Any:
     return x if {x.dtype, numpy_type(to)} <= _PLAIN_TYPES else NotImplemented
 
 
-declare("CastLike", same_shape, dtype=lambda node, types: types[1])
+@operator("CastLike", same_shape, dtype=lambda node, types: types[1], moves=True)
+def cast_like(x: Array, like: Array, *, node: Node) -> Array:
+    attrs = {**node.attrs, "to": helper.np_dtype_to_tensor_dtype(like.dtype)}
+    return evaluate(Node("Cast", [source := Value("")], [Value("")], attrs, node.name), {source: x})[0]
+
 
 ELEMENTWISE = frozenset(op for (_, op), entry in OPERATORS.items() if entry.backward is _like_output)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain, repeat
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,37 +21,58 @@ from stretto.ops.unifier import Unifier, integers
 
 CAPTURES = "captures"  # The attribute that lists the names by which subgraphs know a node's trailing inputs.
 _LARGEST_PARAMETER = 1024  # ONNX's inference reads shapes and axes, never weights.
+_TRIAL_SIZE = 1680  # Has many divisors, so that most rules accept it.
+_Dimension = onnx.TensorShapeProto.Dimension
 
 _evaluators: WeakKeyDictionary[Node, Any] = WeakKeyDictionary()
 
 
 def infer(node: Node, unifier: Unifier) -> tuple[list[np.dtype | None], list[Shape | None]]:
     """The types and shapes of a node's outputs, as far as ONNX can tell."""
+    shapes = {value: unifier.shape(value) for value in node.inputs if value}
+    labels = {size: f"stretto {size}" for shape in shapes.values() for size in shape or () if isinstance(size, Expr)}
+    sizes = {label: size for size, label in labels.items()}
+    try:
+        found = _infer(node, shapes, labels)
+    except ValueError:
+        # A subgraph may be invalid for sizes at which it never runs.
+        if not labels and CAPTURES not in node.attrs and None not in shapes.values():
+            raise
+        return [None] * len(node.outputs), [None] * len(node.outputs)
+    # Some of ONNX's rules read an open size as 0, so a number counts only if it survives a trial with numbers.
+    trial = found
+    if labels:
+        with suppress(ValueError):
+            trial = _infer(node, shapes, dict.fromkeys(labels, _TRIAL_SIZE))
+
+    def size_of(dim: _Dimension, tried: _Dimension | None) -> Dim:
+        if dim.HasField("dim_value") and dim == tried and dim.dim_value >= bool(labels):
+            return dim.dim_value
+        return sizes.get(dim.dim_param, unifier.unknown())
+
+    def shape_of(tensor: onnx.TypeProto.Tensor, tried: onnx.TypeProto.Tensor) -> Shape | None:
+        return tuple(map(size_of, tensor.shape.dim, chain(tried.shape.dim, repeat(None))))
+
+    return (
+        [numpy_type(tensor.elem_type) if tensor.elem_type else None for tensor in found],
+        [shape_of(tensor, tried) if tensor.HasField("shape") else None for tensor, tried in zip(found, trial)],
+    )
+
+
+def _infer(node: Node, shapes: dict[Value, Shape | None], labels: Mapping[Any, Any]) -> list[onnx.TypeProto.Tensor]:
+    """ONNX's verdict, with open sizes replaced by their labels."""
     found: dict[str, onnx.TypeProto] = {}
-    labels: dict[Dim, str] = {}
     schema = schema_of(node.op, node.domain, node.opset)
-    if schema and all(value.dtype is not None for value in node.inputs if value):
+    if schema and all(value.dtype is not None for value in shapes):
         inputs = {name: value for name, value in zip(_input_names(node), node.inputs) if value}
-        types = {name: _type_proto(value, unifier, labels) for name, value in inputs.items()}
+        types = {name: _type_proto(value, shapes[value], labels) for name, value in inputs.items()}
         data = {name: tensor for name, value in inputs.items() if (tensor := _parameter(value)) is not None}
         imports = [helper.make_opsetid(*entry) for entry in _opsets(node).items()]
         try:
             found = shape_inference.infer_node_outputs(schema, _node_proto(node), types, data, opset_imports=imports)
         except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            # A subgraph may be invalid for sizes at which it never runs.
-            if CAPTURES not in node.attrs and all(value.is_sized for value in inputs.values()):
-                raise ValueError(str(error)) from error
-    sizes = {label: size for size, label in labels.items()}
-
-    def size_of(dim: onnx.TensorShapeProto.Dimension) -> Dim:
-        is_fixed = dim.HasField("dim_value") and dim.dim_value >= 0
-        return dim.dim_value if is_fixed else sizes.get(dim.dim_param, unifier.unknown())
-
-    tensors = [found.get(name, onnx.TypeProto()).tensor_type for name in _output_names(node)]
-    return (
-        [numpy_type(tensor.elem_type) if tensor.elem_type else None for tensor in tensors],
-        [tuple(map(size_of, tensor.shape.dim)) if tensor.HasField("shape") else None for tensor in tensors],
-    )
+            raise ValueError(str(error)) from error
+    return [found.get(name, onnx.TypeProto()).tensor_type for name in _output_names(node)]
 
 
 def run(node: Node, arrays: list[Any]) -> list[Any]:
@@ -64,8 +88,13 @@ def run(node: Node, arrays: list[Any]) -> list[Any]:
 
 
 def _conform(result: Any, value: Value) -> Any:
-    """The reference sometimes returns scalars, or a wider type than the operator has."""
-    return np.asarray(result, value.dtype) if isinstance(result, np.ndarray | np.generic) else result
+    """The reference sometimes returns scalars or wider types, and joins a Loop's steps without a new axis."""
+    if not isinstance(result, np.ndarray | np.generic):
+        return result
+    result = np.asarray(result, value.dtype)
+    if value.shape is not None and len(value.shape) != result.ndim:
+        return result.reshape([size if isinstance(size, int) else -1 for size in value.shape])
+    return result
 
 
 def _evaluator(node: Node, feed: dict[str, Any]) -> Any:
@@ -104,17 +133,13 @@ def _node_proto(node: Node) -> onnx.NodeProto:
     for name, declared in (schema.attributes if schema else {}).items():
         if (value := node.attrs.get(name)) is not None:
             value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-            proto.attribute.append(helper.make_attribute(name, value, attr_type=declared.type.value))
+            proto.attribute.append(helper.make_attribute(name, value, attr_type=cast(Any, declared.type).value))
     return proto
 
 
-def _type_proto(value: Value, unifier: Unifier, labels: dict[Dim, str]) -> onnx.TypeProto:
-    def label(size: Dim) -> int | str:
-        return labels.setdefault(size, f"stretto size {len(labels)}") if isinstance(size, Expr) else size
-
-    shape = unifier.shape(value)
+def _type_proto(value: Value, shape: Shape | None, labels: Mapping[Any, Any]) -> onnx.TypeProto:
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
-    return helper.make_tensor_type_proto(kind, None if shape is None else [*map(label, shape)])
+    return helper.make_tensor_type_proto(kind, None if shape is None else [labels.get(size, size) for size in shape])
 
 
 def _parameter(value: Value) -> onnx.TensorProto | None:

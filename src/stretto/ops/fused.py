@@ -73,7 +73,7 @@ def fused_attention(
     zero_masked_rows: bool,
     symbols: Mapping[str, int],
 ) -> Array:
-    """``softmax(scale · q·kᵀ + mask) · v``, where ``views`` show each of the three as [batch, head, position, depth]."""
+    """``softmax(scale · q·kᵀ + mask) · v``, with each of the three viewed as [batch, head, position, depth]."""
     q, k, v = (strided(x, view=view, symbols=symbols) for x, view in zip((q, k, v), views))
     scores = q @ k.swapaxes(2, 3) * float(scale)
     weights = softmax(scores if mask is None else scores + mask, axis=3)

@@ -41,7 +41,7 @@ def _gather_elements_shape(node: Node, unifier: Unifier, x: Shape, indices: Shap
 @operator("GatherElements", _gather_elements_shape, moves=True)
 def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
     _check(indices, x.shape[axis])
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return x[tuple(places)]
 
@@ -60,7 +60,9 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int) -> Array:
 _SCATTERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _scatter(x: Array, places: Any, updates: Array, reduction: str) -> Array:
+def _scatter(x: Array, places: Any, updates: Array, reduction: str) -> Any:
+    if reduction == "mean":
+        return NotImplemented
     result = x.copy()
     if reduction == "none":
         result[places] = updates
@@ -71,7 +73,7 @@ def _scatter(x: Array, places: Any, updates: Array, reduction: str) -> Array:
 
 @operator("ScatterElements", same_shape)
 def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int, reduction: str) -> Array:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return _scatter(x, tuple(places), updates, reduction)
 

@@ -16,6 +16,7 @@ def infer_outputs(node: Node, unifier: Unifier) -> None:
     for value in node.reads:
         if value.constant is not None:
             value.dtype, value.shape = value.constant.dtype, value.constant.shape
+    has_assumptions = bool(unifier.guards)
     try:
         if operator := find(node):
             node.attrs = {**defaults(node.op, node.domain), **node.attrs}
@@ -29,6 +30,10 @@ def infer_outputs(node: Node, unifier: Unifier) -> None:
             _set_shape(value, shape, unifier)
         propagate_sizes(node, unifier)
     except (ValueError, IndexError) as error:
+        if has_assumptions:  # One of them may be at fault. Then its guard fails, and the real sizes decide.
+            for value in node.outputs:
+                value.shape = value.sizes = None
+            return
         given = ", ".join("?" if value.shape is None else str(list(value.shape)) for value in node.reads)
         raise ModelError(f"{describe(node)} cannot take inputs of shapes {given}: {error}") from error
 

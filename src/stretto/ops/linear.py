@@ -30,15 +30,16 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _gemm_shape(node: Node, unifier: Unifier, a: Shape, b: Shape, c: Shape | None = None) -> Shape:
-    if len(a) != 2 or len(b) != 2:
-        raise ValueError("both factors must be matrices")
-    y = matmul_shape(node, unifier, a[::-1] if node.attrs["transA"] else a, b[::-1] if node.attrs["transB"] else b)
+    if len(b) != 2:
+        raise ValueError("the second factor must be a matrix")
+    a = (*a[:-2], *a[-2:][::-1]) if node.attrs["transA"] else a
+    y = matmul_shape(node, unifier, a, b[::-1] if node.attrs["transB"] else b)
     unifier.same_shapes(y, unifier.broadcast(y, c or ()))
     return y
 
 
 @operator("Gemm", _gemm_shape)
 def gemm(a: Array, b: Array, c: Array | None = None, *, alpha: float, beta: float, transA: int, transB: int) -> Array:
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    y = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else alpha * y
     return y if c is None or beta == 0 else y + (c if beta == 1 else beta * c)

@@ -221,14 +221,14 @@ def _slice_shape(node: Node, unifier: Unifier, x: Shape, *_: Shape | None) -> Sh
 
 @operator("Slice", _slice_shape, moves=True)
 def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
-    index = [slice(None)] * x.ndim
+    index: Any = [slice(None)] * x.ndim
     along = range(starts.size) if axes is None else axes.tolist()
     by = [1] * starts.size if steps is None else steps.tolist()
     for axis, first, count, step in _cuts(Unifier(), x.shape, starts.tolist(), ends.tolist(), along, by):
         assert isinstance(first, int) and isinstance(count, int)
         stop = first + count * step
         index[axis] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
-    return x[(*index, ...)]
+    return x[tuple(index)]
 
 
 def _even_parts(size: Any, count: int) -> list[Any]:
@@ -321,9 +321,11 @@ def pad(
     margins = _margins(pads.tolist(), range(x.ndim) if axes is None else axes.tolist(), x.ndim)
     if not margins:
         return x
-    kept = x[tuple(slice(max(-a, 0), max(size + min(b, 0), 0)) for size, (a, b) in zip(x.shape, margins))]
-    options = {"constant_values": fill.reshape(())} if mode == "constant" and fill is not None and fill.size else {}
-    return np.pad(kept, np.maximum(margins, 0), mode, **options)
+    crop = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in margins)
+    if mode != "constant":
+        return np.pad(x[crop], np.maximum(margins, 0), mode)
+    filler = fill.reshape(()) if fill is not None and fill.size else 0
+    return np.pad(x, np.maximum(margins, 0), constant_values=filler)[crop]
 
 
 def _depth_to_space_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:

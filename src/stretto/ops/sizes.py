@@ -22,7 +22,7 @@ def propagate_sizes(node: Node, unifier: Unifier) -> None:
     """Set ``sizes`` on the outputs of an inferred node."""
     results = _compute(node, unifier) if node.epilogue is None and all(map(_is_small, node.outputs)) else None
     for index, value in enumerate(node.outputs):
-        elements = [None] if results is None else np.asarray(results[index], object).ravel().tolist()
+        elements: Any = [None] if results is None else np.asarray(results[index], object).ravel().tolist()
         if None in elements:
             value.sizes = None
         else:
@@ -58,13 +58,13 @@ def _compute(node: Node, unifier: Unifier) -> list[Any] | None:
         except InputError:  # The run reports it, if it ever needs this node.
             return None
     operands = [None if value is None else arrays[value] for value in node.inputs]
+    if node.op in ("Cast", "CastLike"):
+        return [operands[0]] if node.output.dtype in (np.int32, np.int64) else None
     if operator.moves and (node.op == "Concat" or is_open.isdisjoint(node.inputs[1:])):
         moved = operator.call(node, operands, {"symbols": {}})
         return list(moved) if isinstance(moved, tuple) else [moved]
     if node.op == "ReduceProd" and node.output.shape in ((), (1,)):
         return [dims.product(arrays[node.input(0)].flat)]
-    if node.op in ("Cast", "CastLike"):
-        return [operands[0]] if node.output.dtype in (np.int32, np.int64) else None
     if node.op in _ARITHMETIC and all(array.dtype.kind in "biuO" for array in arrays.values()):
         function = np.frompyfunc(partial(_ARITHMETIC[node.op], unifier), len(operands), 1)
         return [function(*(np.asarray(operand).astype(object) for operand in operands))]

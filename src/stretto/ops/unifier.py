@@ -140,10 +140,10 @@ class Unifier:
         def meet(a: Dim, b: Dim) -> Dim:
             if a == 1 or b == 1:
                 return b if a == 1 else a
-            if isinstance(a, Expr) and isinstance(b, Expr) and (is_unknown(a) or is_unknown(b)):
-                return self.unknown()
-            if a != b and not isinstance(self.canonical(a - b), Expr) and Expr in (type(a), type(b)):
-                return dims.maximum(a, b) if self.canonical(a - b) == 0 else self.unknown()
+            if isinstance(a, Expr) and isinstance(b, Expr):
+                gap = self.canonical(a - b)
+                if is_unknown(gap) or (isinstance(gap, int) and gap != 0):
+                    return self.unknown()
             return self.same(a, b)
 
         return tuple(reduce(meet, sizes) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
