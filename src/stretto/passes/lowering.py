@@ -25,7 +25,7 @@ def lower_matmul(edit: Editor, node: Node) -> Value | None:
 @rewrites("Gemm")
 def lower_gemm(edit: Editor, node: Node) -> Value | None:
     """alpha · A·B + beta · C, spelled out. With constant weights, later rewrites make that one Linear."""
-    if not is_sized(node) or not is_float32(node.output):
+    if not is_sized(node) or not is_float32(node.output) or any(len(value.dims) != 2 for value in node.reads[:2]):
         return None
 
     def operand(value: Value, transposed: int) -> Value:
