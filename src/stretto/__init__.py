@@ -1,0 +1,54 @@
+"""Stretto generates kernels for a neural network, times them on this machine, and runs the fastest."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stretto.api import PlanWarning, load, read, tune
+from stretto.errors import InputError, ModelError, OptionError, PlanError, StrettoError
+from stretto.graph import Graph
+from stretto.model import Model
+from stretto.options import Options
+from stretto.plan import Plan, Step
+
+if TYPE_CHECKING:
+    from stretto.routines.forward import Forward
+    from stretto.routines.routine import Routine
+    from stretto.tuning.optimizer import Optimizer
+    from stretto.tuning.profiler import Profiler
+
+__all__ = [
+    "Forward",
+    "Graph",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Optimizer",
+    "OptionError",
+    "Options",
+    "Plan",
+    "PlanError",
+    "PlanWarning",
+    "Profiler",
+    "Routine",
+    "Step",
+    "StrettoError",
+    "load",
+    "read",
+    "tune",
+]
+
+# These bring in ONNX and the compiler, which a cached model does not need.
+_ON_DEMAND = {
+    "Forward": "routines.forward",
+    "Routine": "routines.routine",
+    "Optimizer": "tuning.optimizer",
+    "Profiler": "tuning.profiler",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'stretto' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"stretto.{_ON_DEMAND[name]}"), name)

@@ -1,0 +1,1 @@
+"""The kernel language, processor descriptions and the LLVM back end."""

@@ -25,10 +25,14 @@ _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_da
 
 @dataclass(frozen=True)
 class Source:
-    """A model whose large tensors are empty; ``weights`` has their arrays, by the name of their value."""
+    """A model whose large tensors are empty; ``weights`` has their arrays, by the name of their value.
+
+    ``weight_files`` has the locations of its external data, relative to the model's folder.
+    """
 
     skeleton: onnx.ModelProto
     weights: dict[str, np.ndarray]
+    weight_files: tuple[str, ...] = ()
 
     def __deepcopy__(self, memo: dict) -> Source:
         return self
@@ -37,6 +41,8 @@ class Source:
 def load_source(source: ModelSource) -> Source:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     model = _parse(source, path)
+    links = (entry for tensor in _all_tensors(model) for entry in tensor.external_data)
+    weight_files = tuple(sorted({entry.value for entry in links if entry.key == "location"}))
     weights = {}
     for name, tensor in named_tensors(model.graph):
         if math.prod(tensor.dims) > _LARGEST_INLINE and tensor.data_type != onnx.TensorProto.STRING:
@@ -47,7 +53,7 @@ def load_source(source: ModelSource) -> Source:
         if (data := _external_bytes(tensor, path)) is not None:
             tensor.raw_data = data
     # A message keeps the memory of cleared fields, and its copy does not.
-    return Source(onnx.ModelProto.FromString(model.SerializeToString()), weights)
+    return Source(onnx.ModelProto.FromString(model.SerializeToString()), weights, weight_files)
 
 
 def named_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:

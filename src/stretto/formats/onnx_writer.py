@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import xxhash
 from onnx import helper, numpy_helper
 
 from stretto.errors import StrettoError
+from stretto.files import atomic_path
 from stretto.formats.onnx_source import Source, named_tensors
 from stretto.graph import Graph
 
@@ -66,11 +66,5 @@ def _write_weight_file(model_path: Path, tensors: list[tuple[onnx.TensorProto, n
 
 
 def _replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    """Readers see the old file or the new, never a part."""
-    partial = path.parent / f".{path.name}.{secrets.token_hex(4)}.partial"
-    try:
-        with partial.open("xb") as file:
-            file.writelines(chunks)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        file.writelines(chunks)

@@ -13,7 +13,7 @@ from stretto.ops.unifier import Unifier, axes_of, axis_of, content, integers, is
 
 _ENDLESS = 2**31 - 1  # Exporters write this, or more, for "to the end".
 _LONG_AXIS = 256  # A fixed bound from here on more likely caps an open axis than cuts it.
-_VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "Strided"}
+VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "Strided"}
 
 
 def is_view(node: Node) -> bool:
@@ -23,7 +23,7 @@ def is_view(node: Node) -> bool:
     if node.op == "Gather":
         index = content(node.input(1))
         return index is not None and index.size == 1 and integers(node.input(1)) is not None
-    return node.op in _VIEWS
+    return node.op in VIEWS
 
 
 def view_of(node: Node, source: View, output: int = 0) -> View | None:
@@ -303,6 +303,13 @@ def _margins(pads: Sequence[Any], axes: Sequence[int], rank: int) -> list[tuple[
     return [given.get(axis, (0, 0)) for axis in range(rank)]
 
 
+def margins_of(node: Node) -> list[tuple[int, int]] | None:
+    """What a Pad adds before and after each axis, if that is constant."""
+    rank = len(node.input(0).dims)
+    pads, axes = integers(node.input(1)), integers(node.optional(3), range(rank))
+    return None if pads is None or axes is None else _margins(pads, axes, rank)
+
+
 def _pad_shape(node: Node, unifier: Unifier, x: Shape, *_: Shape | None) -> Shape:
     pads, axes = unifier.elements(node.input(1)), integers(node.optional(3), range(len(x)))
     if pads is None or axes is None:
@@ -353,3 +360,16 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str | None) -> Array:
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 1, 3, 5, 2, 4) if mode == "CRD" else (0, 3, 5, 1, 2, 4)
     return x.reshape(n, c, h // b, b, w // b, b).transpose(order).reshape(n, c * b * b, h // b, w // b)
+
+
+def block_views(node: Node, source: View, result: View) -> tuple[View, View]:
+    """Views of one shape in which the input and the result of DepthToSpace or SpaceToDepth correspond."""
+    b, to_space = node.attrs["blocksize"], node.op == "DepthToSpace"
+    deep, wide = (source, result) if to_space else (result, source)
+    channels, (image, channel, y, x) = wide.shape[1], deep.strides
+    shape = (deep.shape[0], channels, deep.shape[2], b, deep.shape[3], b)
+    c, across = (channel * b * b, channel) if node.attrs.get("mode") == "CRD" else (channel, channel * channels)
+    deep = View(shape, (image, c, y, across * b, x, across), deep.offset)
+    image, channel, y, x = wide.strides
+    wide = View(shape, (image, channel, y * b, y, x * b, x), wide.offset)
+    return (deep, wide) if to_space else (wide, deep)

@@ -66,10 +66,8 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     The copy shares the constants' arrays. Each of its nodes has a unique name, and lists in ``origins`` the
     source's nodes that it stands for.
     """
-    graph = _copy(graph)
-    _fix_shapes(graph, shapes or {})
+    graph = inferred_copy(graph, shapes)
     source_order = {origin: index for index, node in enumerate(graph.nodes) for origin in node.origins}
-    infer_graph(graph)
     edit = Editor(graph)
 
     def run(name: str, *rules: Rewrite) -> None:
@@ -92,6 +90,13 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     for node in graph.nodes:
         node.name = names.fresh(node.name)
         node.origins = tuple(sorted(node.origins, key=source_order.__getitem__))
+    return graph
+
+
+def inferred_copy(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Graph:
+    graph = _copy(graph)
+    _fix_shapes(graph, shapes or {})
+    infer_graph(graph)
     return graph
 
 

@@ -1,0 +1,1 @@
+"""Choosing a routine for each layer, and compiling the choice."""

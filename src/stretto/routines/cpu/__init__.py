@@ -1,0 +1,16 @@
+"""Routines for the processor, a file for each algorithm. Importing a file registers its routines."""
+
+from stretto.routines.cpu import (  # noqa: F401
+    attention,
+    depthwise,
+    elementwise,
+    gather,
+    gemm,
+    matmul,
+    movement,
+    normalization,
+    reduction,
+    resize,
+    stem,
+    winograd,
+)

@@ -1,0 +1,55 @@
+"""The function that is being written. Every operation of the kernel language appends to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from llvmlite import ir
+
+from stretto.codegen.cpu import Cpu
+
+WORD = ir.IntType(64)
+
+
+class Function:
+    """A native function from 64-bit words (integers or addresses) to a word, alone in its module."""
+
+    def __init__(self, cpu: Cpu, arity: int) -> None:
+        self.cpu = cpu
+        self.module = ir.Module()
+        self.definition = ir.Function(self.module, ir.FunctionType(WORD, [WORD] * arity), "entry")
+        self.definition.attributes.add("nounwind")
+        self.prologue = ir.IRBuilder(self.definition.append_basic_block())
+        self.builder = ir.IRBuilder(self.definition.append_basic_block())
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+        self.prologue.branch(self.definition.blocks[1])
+        if not self.builder.block.is_terminated:
+            self.builder.ret(WORD(0))
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Put straight-line code at the function's start, so that its results can be used anywhere."""
+        body, self.builder = self.builder, self.prologue
+        try:
+            yield
+        finally:
+            self.builder = body
+
+    def call(self, name: str, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
+        """Call an intrinsic or an imported function."""
+        if name not in self.module.globals:
+            ir.Function(self.module, ir.FunctionType(result, [arg.type for arg in args]), name)
+        return self.builder.call(self.module.globals[name], args)
+
+
+_current: ContextVar[Function] = ContextVar("function")
+current = _current.get

@@ -1,0 +1,81 @@
+"""From a function to machine code, and from machine code to an address."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+
+import llvmlite.binding as llvm
+import xxhash
+
+from stretto.codegen.cpu import Cpu
+from stretto.codegen.function import Function
+
+REMEMBERED_FUNCTIONS = 4096
+
+_lock = threading.RLock()  # LLVM's context and target machines are shared.
+_compiled: OrderedDict[tuple[Cpu, bytes], bytes] = OrderedDict()
+_library_numbers = itertools.count()
+
+
+def compile_function(function: Function) -> bytes:
+    """An object file. Equal layers give equal functions, which are compiled once."""
+    text = str(function.module)
+    key = function.cpu, xxhash.xxh3_128_digest(text.encode())
+    with _lock:
+        if key not in _compiled:
+            _compiled[key] = _machine(function.cpu).emit_object(_optimized(text, function.cpu))
+            if len(_compiled) > REMEMBERED_FUNCTIONS:
+                _compiled.popitem(last=False)
+        return _compiled[key]
+
+
+def assembly(function: Function) -> str:
+    with _lock:
+        return _machine(function.cpu).emit_assembly(_optimized(str(function.module), function.cpu))
+
+
+class Linked:
+    """An object file in executable memory, for as long as this object lives."""
+
+    def __init__(self, code: bytes, imports: Mapping[str, int] | None = None) -> None:
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("entry")
+        for name, address in (imports or {}).items():
+            library.import_symbol(name, address)
+        with _lock:
+            self._tracker = library.link(_linker(), f"library{next(_library_numbers)}")
+        self.address: int = self._tracker["entry"]
+
+
+def _optimized(text: str, cpu: Cpu) -> llvm.ModuleRef:
+    """Kernels spell out their tiles and vectors, so LLVM's full pipeline would only cost time."""
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = cpu.triple, str(_machine(cpu).target_data)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(_machine(cpu), llvm.create_pipeline_tuning_options(speed_level=2)))
+    return module
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+@functools.cache
+def _machine(cpu: Cpu) -> llvm.TargetMachine:
+    _initialize()
+    target = llvm.Target.from_triple(cpu.triple)
+    return target.create_target_machine(cpu.model, cpu.features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    _initialize()
+    return llvm.create_lljit_compiler()

@@ -1,0 +1,78 @@
+"""Elementary functions of float32 vectors. NaNs and infinities come out as from NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from stretto.codegen.hardware import times_power_of_two
+from stretto.codegen.values import Operand, Val, fma, intrinsic, maximum, minimum, where
+
+LN2_HIGH = 0.693359375  # Short enough that its product with an exponent is exact.
+LN2_LOW = math.log(2) - LN2_HIGH
+
+# Minimax fits, lowest power first. Odd functions are x·P(x²)/Q(x²), up to where float32 rounds them to 1.
+EXP = (1.0, 1.0, 0.499991445, 0.166665176, 0.0418985105, 0.00836899988)
+ERF_P = (1.12837915, 0.190406756, 0.0527487658, 0.00376563045, 0.000284883208, 2.05008745e-06)
+ERF_Q = (1.0, 0.502076335, 0.114109235, 0.0149692437, 0.00116253911, 3.8091742e-05)
+TANH_P = (0.999999979, 0.13381028, 0.00349559087, 2.06091243e-05, 1.33547137e-08)
+TANH_Q = (1.0, 0.467143436, 0.0258769928, 0.000328563917, 7.77658095e-07)
+
+
+def clamp(x: Val, low: Operand, high: Operand) -> Val:
+    return minimum(high, maximum(low, x))
+
+
+def polynomial(coefficients: Sequence[float], x: Val) -> Val:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Val) -> Val:
+    """Within 3 ULP."""
+    x = clamp(x, -110.0, 90.0)
+    exponent = intrinsic("roundeven", x * (1 / math.log(2)))
+    rest = fma(exponent, -LN2_LOW, fma(exponent, -LN2_HIGH, x))
+    return times_power_of_two(polynomial(EXP, rest), exponent)
+
+
+def log(x: Val) -> Val:
+    """Within 3 ULP, by log m = 2·artanh((m − 1)/(m + 1)) for a mantissa m between √½ and √2."""
+    exponent = (x.bits_as("int32") - 0x3F3504F3) >> 23
+    mantissa = (x.bits_as("int32") - (exponent << 23)).bits_as("float32")
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    finite = fma(exponent.to("float32"), math.log(2), s * polynomial([2 / n for n in (1, 3, 5, 7, 9)], s * s))
+    return where(x > 0.0, where(x < math.inf, finite, x), where(x.equals(0.0), -math.inf, math.nan))
+
+
+def log1p(x: Val) -> Val:
+    """For finite ``x``; the second term restores what rounding ``1 + x`` lost."""
+    u = 1.0 + x
+    return log(u) + (x - (u - 1.0)) / u
+
+
+def expm1(x: Val) -> Val:
+    series = x * polynomial([1 / math.factorial(n) for n in range(1, 8)], x)
+    return where(abs(x) < 0.35, series, exp(x) - 1.0)
+
+
+def erf(x: Val) -> Val:
+    """Within 6 ULP."""
+    return _saturating_odd(x, ERF_P, ERF_Q, 3.92)
+
+
+def tanh(x: Val) -> Val:
+    """Within 6 ULP."""
+    return _saturating_odd(x, TANH_P, TANH_Q, 9.0)
+
+
+def sigmoid(x: Val) -> Val:
+    return 1.0 / (1.0 + exp(-x))
+
+
+def _saturating_odd(x: Val, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Val:
+    # Beyond the limit the ratio stays fixed while x grows, so the clamp gives exactly ±1.
+    square = minimum(limit * limit, x * x)
+    return clamp(x * (polynomial(numerator, square) / polynomial(denominator, square)), -1.0, 1.0)

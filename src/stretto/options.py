@@ -1,0 +1,54 @@
+"""The settings of tuning and loading."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from stretto import system
+from stretto.codegen.cpu import host
+from stretto.errors import OptionError
+from stretto.routines.descriptor import Restriction
+from stretto.runtime.pool import MAX_THREADS
+
+
+@dataclass(frozen=True)
+class Options:
+    """Its fields are also the keywords of ``tune`` and ``load``."""
+
+    threads: int | None = None
+    """By default, as many as the process has cores."""
+    isa: str | None = None
+    """The widest instruction set to use: ``avx512``, ``avx2`` or ``generic``."""
+    routines: Sequence[str] = ()
+    """Descriptors that restrict the choice of routines, such as ``cpu/naive@3..7``."""
+    time_budget: float | None = None
+    """Seconds after which tuning settles for the best plan so far."""
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and not (_is(self.threads, numbers.Integral) and 1 <= self.threads <= MAX_THREADS):
+            raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}")
+        if self.time_budget is not None and not (_is(self.time_budget, numbers.Real) and self.time_budget >= 0):
+            raise OptionError(f"time_budget must be a number of seconds, not {self.time_budget!r}")
+        host(self.isa)
+        Restriction(self.routines or ())
+        object.__setattr__(self, "routines", tuple(self.routines or ()))
+
+    @staticmethod
+    def from_keywords(keywords: dict[str, Any]) -> Options:
+        known = [field.name for field in fields(Options)]
+        for name in keywords.keys() - known:
+            hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(name, known, n=1))
+            raise OptionError(f"unknown option {name!r}{hint}; the options are {', '.join(known)}")
+        return Options(**keywords)
+
+    @property
+    def thread_count(self) -> int:
+        return int(self.threads or min(system.usable_cores(), MAX_THREADS))
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

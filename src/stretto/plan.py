@@ -1,0 +1,100 @@
+"""The routines and parameters chosen for a model, and their form in a file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from stretto.errors import PlanError
+
+METADATA_KEY = "stretto.plan"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A routine that was timed for a step. ``covers`` counts the layers that it computes."""
+
+    routine: str
+    params: Mapping[str, int | str]
+    time: float
+    covers: int = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """One routine in a plan. Times are in seconds, and ``None`` if nothing was measured."""
+
+    layers: tuple[str, ...]
+    """The source model's nodes that it computes. A conversion between layouts has none."""
+    op: str
+    routine: str
+    params: Mapping[str, int | str]
+    time: float | None = None
+    numbers: tuple[int, ...] = ()
+    """Its layers' numbers after fusion, by which descriptors such as ``cpu/naive@3..7`` select."""
+    values: tuple[str, ...] = ()
+    """What it produces. A saved choice is found again by these names."""
+    floor: float | None = None
+    """The longer of its operations at the measured peak, and its bytes at the measured bandwidth."""
+    candidates: tuple[Candidate, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps in the order in which they run, and what they were chosen for."""
+
+    steps: tuple[Step, ...]
+    processor: str
+    threads: int
+    sizes: Mapping[str, int]
+    """The values that open dimensions had."""
+    fingerprint: str = ""
+    """Of the graph and its weights. A default plan suits any, and has none."""
+    proven: bool = False
+    """Whether no other combination of the timed candidates adds up to less."""
+    time: float | None = None
+    default_time: float | None = None
+    """Of a whole run with the default plan, taken in turns with ``time``."""
+    search_gain: float | None = None
+    """The summed times if each layer took its own fastest routine, over those of the search's result."""
+    error: float | None = None
+    """The largest relative error of an output, against the reference on the samples."""
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
+
+    @staticmethod
+    def from_json(text: str) -> Plan:
+        try:
+            data = json.loads(text)
+            if (version := data.pop("version")) != FORMAT_VERSION:
+                raise PlanError(f"the plan has format version {version!r}, and this Stretto reads {FORMAT_VERSION}")
+            plan = Plan(**data | {"steps": tuple(map(_step, data["steps"]))})
+            counts = [plan.threads - 1, *plan.sizes.values()]
+            if not all(type(count) is int and 0 <= count < 2**31 for count in counts):
+                raise ValueError("a size or the thread count is out of range")
+            _check_numbers(plan.time, plan.default_time, plan.search_gain, plan.error)
+            return plan
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise PlanError(f"the plan is damaged: {error}") from error
+
+
+def _step(data: dict[str, Any]) -> Step:
+    candidates = tuple(Candidate(**entry | {"params": dict(entry["params"])}) for entry in data["candidates"])
+    names = {key: tuple(map(str, data[key])) for key in ("layers", "values")}
+    typed = {
+        "numbers": tuple(map(int, data["numbers"])),
+        "params": dict(data["params"]),
+        "routine": str(data["routine"]),
+    }
+    step = Step(**data | names | typed | {"candidates": candidates})
+    _check_numbers(step.time, step.floor, *(candidate.time + candidate.covers for candidate in candidates))
+    return step
+
+
+def _check_numbers(*figures: object) -> None:
+    if not all(figure is None or isinstance(figure, int | float) for figure in figures):
+        raise ValueError("a figure is not a number")

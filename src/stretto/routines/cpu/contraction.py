@@ -1,0 +1,196 @@
+"""The register-tiled multiplication behind MatMul, convolution of every dense kind, and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stretto.codegen.control import loop, tiles
+from stretto.codegen.cpu import LINE, Cpu
+from stretto.codegen.function import current
+from stretto.codegen.memory import Array, Pointer, Variable, stack
+from stretto.codegen.values import Index, Val, constant, fma, minimum
+from stretto.graph import Dim
+from stretto.graph.dims import ceil_div, round_up
+from stretto.routines.cpu.rows import Put
+
+UNROLL = 4
+LATENCY = 4  # Cycles until an accumulator can take its next product.
+MOST_INLINE_INSTRUCTIONS = 14  # A longer epilogue runs in a loop, or it would push the sums out of their registers.
+
+Grid = list[list[Val]]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Sums of ``rows`` by ``vectors`` registers, written as in ``6x4``.
+
+    With ``fold`` 2 (``8x3f``) neighbouring lanes hold the even and the odd terms of one sum, so a register holds half
+    as many columns: 24 columns fill three registers of 16 lanes, instead of leaving a quarter of two empty.
+    """
+
+    rows: int
+    vectors: int
+    fold: int = 1
+
+    @staticmethod
+    def parse(text: str) -> Tile:
+        rows, vectors = text.removesuffix("f").split("x")
+        return Tile(int(rows), int(vectors), 2 if text.endswith("f") else 1)
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.vectors}" + "f" * (self.fold - 1)
+
+    def width(self, cpu: Cpu) -> int:
+        return self.vectors * cpu.lanes // self.fold
+
+    def heights(self, rows: Dim) -> list[int]:
+        """The tile's height, then those of the lower tiles that cover what is left of ``rows``."""
+        if isinstance(rows, int):
+            return [height for height in (self.rows, rows % self.rows) if 0 < height <= rows]
+        return sorted({self.rows, min(self.rows, 3), 1}, reverse=True)
+
+    def cycles(self, cpu: Cpu, rows: int, depth: int, columns: int) -> float:
+        """For a whole product, on a core with two multipliers and two loads a cycle."""
+        total = 0.0
+        for row_count, height in ((rows // self.rows, self.rows), (1, rows % self.rows)):
+            for count, width in ((columns // self.width(cpu), self.width(cpu)), (1, columns % self.width(cpu))):
+                if height and (vectors := ceil_div(width * self.fold, cpu.lanes)):
+                    step = max(height * vectors / 2, LATENCY) + 0.12 * (height + 1.5 * vectors)
+                    total += row_count * count * (depth / self.fold * step + height * vectors * self.fold + 12)
+        return total
+
+
+def ranked_tiles(cpu: Cpu, rows: int, depth: int, columns: int, count: int = 4, foldable: bool = False) -> list[str]:
+    """The likeliest tiles for a product of this size, best first."""
+    shapes = []
+    for fold in (1, 2) if foldable and depth % 2 == 0 else (1,):
+        needed = ceil_div(columns * fold, cpu.lanes)
+        for vectors in [needed] if fold > 1 else range(1, min(needed, cpu.registers // 4) + 1):
+            # Beside the sums, registers hold a row of weights and a broadcast; one more keeps LLVM from spilling.
+            tallest = min((cpu.registers - vectors - 1 - (cpu.registers > 16)) // vectors, 14, rows)
+            shapes += [Tile(height, vectors, fold) for height in range(max(1, tallest - 2), tallest + 1)]
+    shapes.sort(key=lambda tile: tile.cycles(cpu, rows, depth, columns))
+    best = {(tile.vectors, tile.fold): tile for tile in reversed(shapes)}
+    limit = 1.25 * shapes[0].cycles(cpu, rows, depth, columns)
+    varied = [tile for tile in shapes if tile in best.values() or tile in shapes[:2]]
+    return [str(tile) for tile in varied[:count] if tile.cycles(cpu, rows, depth, columns) <= limit]
+
+
+def pack_panels(weights: np.ndarray, tile: Tile, cpu: Cpu) -> np.ndarray:
+    """Weights ``[..., depth, columns]`` as panels a tile wide, one after another. The last may be narrower.
+
+    Axes before the depth are kept inside each panel.
+    """
+    *outer, depth, columns = weights.shape
+    padded = round_up(columns, cpu.lanes // tile.fold)
+    packed, column_size = np.zeros(weights.size // columns * padded, np.float32), weights.size // columns
+    for start in range(0, columns, tile.width(cpu)):
+        stop = min(start + tile.width(cpu), padded)
+        panel = packed[start * column_size : stop * column_size].reshape(*outer, -1, stop - start, tile.fold)
+        part = weights[..., start:stop].reshape(*outer, depth // tile.fold, tile.fold, -1).swapaxes(-1, -2)
+        panel[..., : part.shape[-2], :] = part
+    return packed
+
+
+def panel_at(data: Pointer, tile: Tile, columns: int) -> Array:
+    """A packed panel that holds this many columns."""
+    return Array(data, (round_up(columns, current().cpu.lanes // tile.fold), 1))
+
+
+class Lookahead:
+    """Prefetches ``elements`` from ``start`` on, evenly over ``terms`` terms of the sums that it is passed to."""
+
+    def __init__(self, start: Pointer, elements: int, terms: int) -> None:
+        self._next, self._bytes_per_term = Variable(start.word()), 4 * elements / terms
+
+    def advance(self, terms: int) -> None:
+        distance = int(np.ceil(self._bytes_per_term * terms))
+        position = Pointer.from_word(self._next.value, "uint8")
+        for offset in range(0, distance, LINE):
+            (position + offset).prefetch()
+        self._next.value += distance
+
+
+class Sums:
+    """A tile of sums in registers, ``height`` rows by ``columns`` columns, which start from ``start(row, vector)``."""
+
+    def __init__(
+        self, height: int, columns: int, start: Callable[[int, int], Val] | None = None, fold: int = 1
+    ) -> None:
+        self.lanes, self.fold, self._start = current().cpu.lanes, fold, start
+        zero, vectors = constant(0, lanes=self.lanes), range(ceil_div(columns * fold, self.lanes))
+        first = start if start and fold == 1 else lambda r, v: zero
+        self._sums = [[Variable(first(r, v)) for v in vectors] for r in range(height)]
+
+    def add_products(
+        self, left: Array, right: Array, depth: Index, columns: Index | None = None, ahead: Lookahead | None = None
+    ) -> None:
+        """Add ``left[row, k] · right[k, column]`` over k. Give ``columns`` if ``right`` ends inside the tile."""
+        for first, terms in tiles(depth, self._unrolling(depth)):
+            sums = [[total.value for total in row] for row in self._sums]
+            self._step(sums, left.starting_at(0, first), right.starting_at(first), terms, columns)
+            if ahead:
+                ahead.advance(terms)
+            for variables, values in zip(self._sums, sums):
+                for variable, value in zip(variables, values):
+                    variable.value = value
+
+    def result(self) -> Grid:
+        sums = [[total.value for total in row] for row in self._sums]
+        if self.fold == 1:
+            return sums
+        even, odd = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
+        pairs = [zip(row[::2], [*row[1::2], row[-1]]) for row in sums]
+        sums = [[a.shuffle(even, b) + a.shuffle(odd, b) for a, b in row] for row in pairs]
+        start = self._start
+        return [[total + start(r, v) for v, total in enumerate(row)] for r, row in enumerate(sums)] if start else sums
+
+    def _unrolling(self, depth: Index) -> Sequence[int]:
+        if isinstance(depth, int) and depth < 2 * UNROLL:
+            return [depth]
+        return (UNROLL if len(self._sums) * len(self._sums[0]) <= 16 else UNROLL // 2) * self.fold, self.fold
+
+    def _step(self, sums: Grid, left: Array, right: Array, terms: int, columns: Index | None) -> None:
+        for k in range(0, terms, self.fold):
+            weights = self._weights(right, k, columns)
+            for r, row in enumerate(sums):
+                x = self._broadcast(left.at(r, k))
+                row[:] = [fma(x, w, total) for w, total in zip(weights, row)]
+
+    def _weights(self, right: Array, k: int, columns: Index | None) -> list[Val]:
+        starts = range(0, len(self._sums[0]) * self.lanes, self.lanes)
+        return [right.at(k, start).load(count=None if columns is None else columns - start) for start in starts]
+
+    def _broadcast(self, element: Pointer) -> Val:
+        if self.fold == 1:
+            return element[0].splat(self.lanes)
+        return element.load(2).bits_as("float64").splat(self.lanes // 2).bits_as("float32")
+
+
+def store_tile(sums: Grid, put: Put, columns: Index, instructions: int = 0) -> None:
+    """Hand every vector of a tile to ``put``, which takes about that many instructions."""
+    lanes, vectors = sums[0][0].lanes, len(sums[0])
+    if instructions <= MOST_INLINE_INSTRUCTIONS:
+        for r, row in enumerate(sums):
+            for (start, count), total in zip(lane_counts(columns, vectors), row):
+                put(r, start, total, count)
+        return
+    spilled = Array(stack(len(sums) * vectors * lanes), (vectors * lanes, 1))
+    store_tile(sums, put_into(spilled), vectors * lanes)
+    for spilled_row in loop(len(sums)):
+        for start, count in lane_counts(columns, vectors):
+            put(spilled_row, start, spilled.at(spilled_row, start).load(), count)
+
+
+def put_into(matrix: Array) -> Put:
+    return lambda row, column, vector, count: matrix.at(row, column).store(vector, count)
+
+
+def lane_counts(columns: Index, vectors: int) -> Iterator[tuple[int, Index]]:
+    """The first column of each vector of a tile's row, and how many of its lanes are in use."""
+    lanes = current().cpu.lanes
+    for start in range(0, vectors * lanes, lanes):
+        yield start, minimum(columns - start, lanes)

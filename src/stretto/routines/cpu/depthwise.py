@@ -1,0 +1,153 @@
+"""Depthwise convolution and pooling: windows that slide over each channel by itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from stretto.codegen.control import loop, vectors
+from stretto.codegen.memory import Variable, choose
+from stretto.codegen.values import Index, Val, as_value, constant, fma
+from stretto.graph.dims import ceil_div, product, round_up
+from stretto.ops.windows import Window, window
+from stretto.routines.cpu.functions import larger
+from stretto.routines.cpu.lines import Line, LineRoutine, Source, is_image, spans, taps_inside
+from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside
+from stretto.routines.forward import Kernel
+from stretto.routines.routine import Params, Recipe, register
+
+WIDEST_WINDOW = 32  # Taps across a line are unrolled.
+
+Combine = Callable[[Val, Val, int], Val]
+"""The new total, from the old one, an input, and its tap across the line."""
+
+
+class Sliding(LineRoutine):
+    """One vector of channels at a time, ``span`` neighbouring outputs are held in registers and share their loads."""
+
+    padding = 0.0
+    window: Window
+
+    def params_recipe(self) -> Recipe | None:
+        if not (is_float_layer(self.layer) and is_image(self.layer.output) and self.suits()):
+            return None
+        taps, (_, channels, height, width) = (
+            window(self.layer).kernel[1],
+            map(self.machine.typical, self.layer.output.dims),
+        )
+        longest = max(2, min(self.cpu.registers - taps - 6, 16))
+        lengths = (ceil_div(width, ceil_div(width, limit)) for limit in (longest, min(8, longest), min(5, longest)))
+        is_low = height < 16 * self.machine.threads and channels % self.cpu.lanes == 0
+        cuts = [n for n in (self.machine.threads, 2) if is_low and channels // self.cpu.lanes % n == 0]
+        recipe: Recipe = {"span": list(dict.fromkeys(lengths)), "parts": list(dict.fromkeys([1, *cuts]))}
+        return recipe if taps <= WIDEST_WINDOW else None
+
+    def init(self, params: Params) -> None:
+        super().init(params)
+        self.window = window(self.layer)
+
+    def operations(self) -> int:
+        return 2 * math.prod(self.window.kernel) * self.machine.typical(product(self.layer.output.dims))
+
+    def suits(self) -> bool:
+        return True
+
+    def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
+        """For a first channel: the totals' initial value, and how to combine the inputs in a line of the window."""
+        raise NotImplementedError
+
+    def finish(self, kernel: Kernel, total: Val, y: Index, x: Index) -> Val:
+        return total
+
+    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
+        shape, (height, width) = self.window, kernel.sizes(self.layer.input(0).dims[2:])
+        (pad_top, pad_left), outputs = kernel.sizes(shape.pads_begin), kernel.size(self.layer.output.dims[3])
+        top, begin = line.y * shape.strides[0] - pad_top, self.begin(kernel)
+        first_tap, stop_tap = taps_inside(shape, 0, top, height)
+        padding = kernel.constant(np.full(self.cpu.lanes, self.padding, np.float32))
+        for x, length, at_edge in spans(shape, pad_left, width, outputs, self.params["span"]):
+            left = x * shape.strides[1] - pad_left
+            uses: dict[int, list[tuple[int, int]]] = {}
+            for output, tap in np.ndindex(length, shape.kernel[1]):
+                uses.setdefault(output * shape.strides[1] + tap * shape.dilations[1], []).append((output, tap))
+            for offset, count in vectors(line.channels):
+                channel = line.first_channel + offset
+                initial, combiner = begin(channel)
+                totals = [Variable(initial) for _ in range(length)]
+                for tap_down in loop(first_tap, stop_tap):
+                    pixels = source(line.image, top + tap_down * shape.dilations[0]).starting_at(left, channel)
+                    combine, values = combiner(tap_down), [total.value for total in totals]
+                    for column in sorted(uses):
+                        pixel = pixels.at(column)
+                        if at_edge and isinstance(left, int) and isinstance(width, int):
+                            if not 0 <= left + column < width:
+                                continue
+                        elif at_edge:
+                            pixel = choose(is_inside([left + column], [width]), pixel, padding)
+                        value = pixel.load(count=count)
+                        for output, tap in uses[column]:
+                            values[output] = combine(values[output], value, tap)
+                    for total, value in zip(totals, values):
+                        total.value = value
+                put = sink.at(self.first_pixel(kernel, line) + x, channel)
+                for output, total in enumerate(totals):
+                    put(output, 0, self.finish(kernel, total.value, line.y, x + output), count)
+
+
+@register
+class Depthwise(Sliding):
+    name = "depthwise"
+    ops = ("Conv",)
+
+    def suits(self) -> bool:
+        return self.layer.attrs["group"] == self.layer.input(0).dims[1] == self.layer.output.dims[1]
+
+    def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
+        w, bias, lanes = np.asarray(self.layer.input(1).constant), self.layer.optional(2), self.cpu.lanes
+        table = np.zeros((round_up(len(w), lanes), 1 + w[0].size), np.float32)
+        table[: len(w), 0], table[: len(w), 1:] = bias.constant if bias else 0, w.reshape(len(w), -1)
+        packed = kernel.constant(table.reshape(-1, lanes, table.shape[1]).swapaxes(1, 2))
+
+        def for_channel(channel: Index) -> tuple[Val, Callable[[Index], Combine]]:
+            numbers, across = packed + channel * table.shape[1], w.shape[3]
+
+            def for_line(tap_down: Index) -> Combine:
+                weights = [(numbers + tap_down * (across * lanes) + (1 + tap) * lanes).load() for tap in range(across)]
+                return lambda total, x, tap: fma(x, weights[tap], total)
+
+            return numbers.load(), for_line
+
+        return for_channel
+
+
+@register
+class MaxPool(Sliding):
+    name = "max_pool"
+    ops = ("MaxPool",)
+    padding = -math.inf
+
+    def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
+        return lambda _: (constant(-math.inf, lanes=self.cpu.lanes), lambda _: lambda total, x, _: larger(x, total))
+
+
+@register
+class AveragePool(Sliding):
+    name = "average_pool"
+    ops = ("AveragePool",)
+
+    def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
+        return lambda _: (constant(0, lanes=self.cpu.lanes), lambda _: lambda total, x, _: total + x)
+
+    def finish(self, kernel: Kernel, total: Val, y: Index, x: Index) -> Val:
+        cells: Index = 1
+        for axis, at in enumerate((y, x)):
+            start, size = at * self.window.strides[axis], self.layer.input(0).dims[2 + axis]
+            if self.layer.attrs["count_include_pad"]:  # What a ceil_mode window overhangs still does not count.
+                size += self.window.pads_begin[axis] + self.window.pads_end[axis]
+            else:
+                start -= kernel.size(self.window.pads_begin[axis])
+            first, stop = taps_inside(self.window, axis, start, kernel.size(size))
+            cells *= stop - first
+        return total * (1.0 / as_value(cells).to("float32"))

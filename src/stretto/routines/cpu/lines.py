@@ -1,0 +1,103 @@
+"""Routines that compute a channels-last image one line at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from stretto.codegen.control import either, loop, repeat_while
+from stretto.codegen.memory import Array, Variable
+from stretto.codegen.values import Index, maximum, minimum
+from stretto.graph import Value
+from stretto.graph.dims import ceil_div
+from stretto.ops.windows import Window
+from stretto.routines.cpu.blocked import TASK_CYCLES
+from stretto.routines.cpu.rows import Sink, replaceable_extras, unravel
+from stretto.routines.forward import Forward, Kernel
+from stretto.routines.layout import LAST
+from stretto.routines.routine import Params, Routine
+
+Source = Callable[[Index, Index], Array]
+"""A line of the input, by image and y, indexed by x and channel."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the result to compute: ``channels`` channels from ``first_channel`` on."""
+
+    image: Index
+    y: Index
+    first_channel: Index
+    channels: int
+
+
+class LineRoutine(Routine):
+    """Tasks are bands of lines. With the parameter ``parts``, the channels are cut up first."""
+
+    pitched = True
+    input_layout = LAST
+
+    def init(self, params: Params) -> None:
+        super().init(params)
+        self.declare([self.layer.input(0)], self.input_layout, LAST)
+        self.declare(self.layer.extras, LAST)
+        self.overwrites = replaceable_extras(self.layer)
+
+    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
+        raise NotImplementedError
+
+    def first_pixel(self, kernel: Kernel, line: Line) -> Index:
+        """The row of the sink at which a line starts."""
+        height, width = kernel.sizes(self.layer.output.dims[2:])
+        return (line.image * height + line.y) * width
+
+    def compile(self, forward: Forward) -> None:
+        images, channels, height, _ = self.layer.output.dims
+        parts, typical = self.params.get("parts", 1), self.machine.typical
+        line_cycles = (self.cycles() + self.traffic() / 32) / (parts * typical(images * height))
+        band = max(1, min(int(TASK_CYCLES / line_cycles), typical(height) * parts // (4 * self.machine.threads)))
+        bands = ceil_div(height, band)
+        with forward.kernel(self.name, parts * images * bands) as kernel:
+            part, image, number = unravel(kernel.task, kernel.sizes((parts, images, bands)))
+            source, sink = source_of(kernel, self.layer.input(0)), Sink.of(kernel, self.layer, LAST)
+            share = self.machine.typical(channels) // parts
+            for y in loop(number * band, minimum((number + 1) * band, kernel.size(height))):
+                self.compute(kernel, source, sink, Line(image, y, part * share, share))
+
+
+def source_of(kernel: Kernel, value: Value) -> Source:
+    x = kernel.read(value)
+    return lambda image, y: Array(x.at(image, 0, y), (x.strides[3], x.strides[1]))
+
+
+def is_image(value: Value) -> bool:
+    return len(value.dims) == 4 and isinstance(value.dims[1], int)
+
+
+def taps_inside(window: Window, axis: int, start: Index, size: Index) -> tuple[Index, Index]:
+    """The range of taps that meet the input along an axis, in a window whose first tap is at ``start``."""
+    gap = window.dilations[axis]
+    return ceil_div(maximum(-start, 0), gap), minimum(ceil_div(maximum(size - start, 0), gap), window.kernel[axis])
+
+
+def spans(window: Window, pad: Index, width: Index, outputs: Index, span: int) -> Iterator[tuple[Index, int, bool]]:
+    """Runs of up to ``span`` outputs that cover a line: start, length, and whether they may reach the padding."""
+    stride, extent = window.strides[1], window.extents[1]
+    if isinstance(pad, int) and isinstance(width, int) and isinstance(outputs, int):
+        runs = [(x, min(span, outputs - x)) for x in range(0, outputs, span)]
+        inner = [x for x, n in runs if n == span and 0 <= x * stride - pad <= width - extent - (n - 1) * stride]
+        for x, length in runs:
+            if x not in inner:
+                yield x, length, True
+            elif x == inner[0]:
+                yield from ((start, span, False) for start in loop(x, inner[-1] + 1, span))
+        return
+    x = Variable(0)
+    with repeat_while(lambda: x.value < outputs):
+        start = x.value
+        left = start * stride - pad
+        is_whole = start + span <= outputs
+        for is_inner in either(is_whole & (left >= 0) & (left + (span - 1) * stride + extent <= width)):
+            for length in [span] if is_inner else (span if whole else 1 for whole in either(is_whole)):
+                yield start, length, not is_inner
+                x.value = start + length

@@ -1,0 +1,90 @@
+"""Nearest and bilinear resizing of images, and spreading of channels over cells of pixels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stretto.codegen.control import loop, vectors
+from stretto.codegen.math import clamp
+from stretto.codegen.values import Index, Val, as_value, constant, fma, intrinsic, where
+from stretto.ops.resize import coordinate, scales
+from stretto.routines.cpu import functions
+from stretto.routines.cpu.lines import Line, LineRoutine, Source, is_image
+from stretto.routines.cpu.rows import Sink
+from stretto.routines.forward import Kernel
+from stretto.routines.routine import Recipe, register
+
+ROUNDINGS = {
+    "round_prefer_floor": ("ceil", -0.5),
+    "round_prefer_ceil": ("floor", 0.5),
+    "floor": ("floor", 0.0),
+    "ceil": ("ceil", 0.0),
+}
+
+
+class Resampling(LineRoutine):
+    def params_recipe(self) -> Recipe | None:
+        y = self.layer.output
+        return {} if y.dtype == "float32" and is_image(y) and functions.is_native(self.layer.epilogue) else None
+
+
+@register
+class Resize(Resampling):
+    name = "resize"
+    ops = ("Resize",)
+
+    def params_recipe(self) -> Recipe | None:
+        attrs, factors = self.layer.attrs, scales(self.layer)
+        if attrs["mode"] == "cubic" or attrs["antialias"] or attrs["coordinate_transformation_mode"].startswith("tf_c"):
+            return None
+        is_spatial = (
+            factors and {*factors[:2]} <= {1, None} and self.layer.input(0).dims[:2] == self.layer.output.dims[:2]
+        )
+        return super().params_recipe() if is_spatial else None
+
+    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
+        ys, down = self._neighbours(kernel, 2, line.y)
+        lines = [source(line.image, y) for y in ys]
+        for x in loop(kernel.size(self.layer.output.dims[3])):
+            xs, across = self._neighbours(kernel, 3, x)
+            put = sink.at(self.first_pixel(kernel, line) + x, 0)
+            corners = [[pixels.at(at) for at in xs] for pixels in lines]
+            for channel, count in vectors(line.channels, unroll=2):
+                values = [_blend([(pixel + channel).load(count=count) for pixel in row], across) for row in corners]
+                put(0, channel, _blend(values, down), count)
+
+    def _neighbours(self, kernel: Kernel, axis: int, index: Index) -> tuple[list[Val], Val]:
+        """The one or two input positions that an output position reads, and the second one's share."""
+        attrs, size = self.layer.attrs, kernel.size(self.layer.input(0).dims[axis])
+        old, new, at = (as_value(n).to("float32") for n in (size, kernel.size(self.layer.output.dims[axis]), index))
+        factor = (scales(self.layer) or ())[axis]
+        scale = new / old if factor is None else constant(factor)
+        at = where(
+            scale.equals(1.0), at, coordinate(attrs["coordinate_transformation_mode"], at, scale, old, new, where)
+        )
+        rounding, shift = ROUNDINGS[attrs["nearest_mode"] if attrs["mode"] == "nearest" else "floor"]
+        first = intrinsic(rounding, at + shift)
+        places = range(1 if attrs["mode"] == "nearest" else 2)
+        return [clamp(first.to("int64") + step, 0, size - 1) for step in places], at - first
+
+
+def _blend(values: list[Val], share: Val) -> Val:
+    return values[0] if len(values) == 1 else fma(values[1], share, values[0] * (1.0 - share))
+
+
+@register
+class Spread(Resampling):
+    name = "spread"
+    ops = ("Spread",)
+
+    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
+        (down, across), (row_classes, column_classes) = self.layer.attrs["factor"], self.layer.attrs["classes"]
+        row_class = kernel.constant(np.array(row_classes, np.int64))[line.y % down]
+        cells = source(line.image, line.y // down).starting_at(0, row_class * (max(column_classes) + 1) * line.channels)
+        for cell in loop(kernel.size(self.layer.input(0).dims[3])):
+            for channel, count in vectors(line.channels):
+                put = sink.at(self.first_pixel(kernel, line) + cell * across, channel)
+                pixel = cells.at(cell, channel)
+                values = {kind: (pixel + kind * line.channels).load(count=count) for kind in sorted({*column_classes})}
+                for x, kind in enumerate(column_classes):
+                    put(x, 0, values[kind], count)

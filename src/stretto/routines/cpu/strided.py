@@ -1,0 +1,108 @@
+"""Loops over views of one shape: elementwise functions and copies, with whatever strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stretto.codegen.control import loop, only_if, vectors
+from stretto.codegen.function import current
+from stretto.codegen.memory import Array
+from stretto.codegen.values import Index, Val, minimum, transpose
+from stretto.graph import Dim, Value, View
+from stretto.graph.dims import ceil_div, product
+from stretto.routines.cpu.rows import unravel
+from stretto.routines.forward import Forward, Kernel
+from stretto.routines.routine import Machine
+
+TASK_ELEMENTS = 8192
+
+
+class Operand(NamedTuple):
+    value: Value
+    view: View
+
+
+def merge_axes(views: Sequence[View]) -> list[View]:
+    """The same elements with as few axes as all the views allow, but at least two."""
+    axes: list[tuple[Dim, list[Dim]]] = []
+    for axis, size in enumerate(views[0].shape):
+        strides = [view.strides[axis] for view in views]
+        if size != 1 and axes and axes[-1][1] == [size * stride for stride in strides]:
+            axes[-1] = axes[-1][0] * size, strides
+        elif size != 1:
+            axes.append((size, strides))
+    axes = [(1, [1] * len(views))] * (2 - len(axes)) + axes
+    shape = tuple(size for size, _ in axes)
+    return [View(shape, tuple(strides[i] for _, strides in axes), view.offset) for i, view in enumerate(views)]
+
+
+def map_views(
+    forward: Forward,
+    machine: Machine,
+    name: str,
+    target: Operand,
+    sources: Sequence[Operand],
+    function: Callable[..., Val],
+) -> None:
+    """Add a stage that sets ``target = function(*sources)``. The last axis should be the target's innermost."""
+    views = merge_axes([operand.view for operand in (target, *sources)])
+    *outer, width = views[0].shape
+    rows, typical = product(outer), machine.typical
+    is_long = not isinstance(width, int) or width > TASK_ELEMENTS
+    band, parts = max(1, TASK_ELEMENTS // typical(width)), ceil_div(width, TASK_ELEMENTS) if is_long else 1
+    with forward.kernel(name, ceil_div(rows, band) * parts) as kernel:
+        result = kernel.write(target.value, views[0])
+        operands = [kernel.read(source.value, view) for source, view in zip(sources, views[1:])]
+        number, part = unravel(kernel.task, kernel.sizes((ceil_div(rows, band), parts)))
+        first = part * TASK_ELEMENTS
+        length = minimum(kernel.size(width) - first, TASK_ELEMENTS) if is_long else kernel.size(width)
+        for row in loop(number * band, minimum((number + 1) * band, kernel.size(rows))):
+            place = unravel(row, kernel.sizes(outer))
+            out, *lines = (Array(array.at(*place, first), array.strides[-1:]) for array in (result, *operands))
+            for x, count in vectors(length):
+                value = function(*(line.at(x).load_every(line.strides[0], count) for line in lines))
+                out.at(x).store_every(out.strides[0], value.splat(forward.cpu.lanes), count)
+
+
+def copy_view(forward: Forward, machine: Machine, name: str, target: Operand, source: Operand) -> None:
+    """Add a stage that copies, by squares that are turned in registers if the innermost axes differ."""
+    to, of = merge_axes([target.view, source.view])
+    if target.value.dtype == "float32" and to.strides[-1] == 1 != of.strides[-1] and 1 in of.strides[:-1]:
+        axis = of.strides.index(1)
+        if of.shape[axis] != 1:
+            order = [*(a for a in range(len(of.shape) - 1) if a != axis), axis, len(of.shape) - 1]
+            to, of = to.transpose(order), of.transpose(order)
+            return _copy_turned(forward, name, Operand(target.value, to), Operand(source.value, of))
+    map_views(forward, machine, name, target, [source], lambda x: x)
+
+
+def _copy_turned(forward: Forward, name: str, target: Operand, source: Operand) -> None:
+    *outer, height, width = target.view.shape
+    band, part = 4 * forward.cpu.lanes, 16 * forward.cpu.lanes
+    extents = (*outer, ceil_div(height, band), ceil_div(width, part))
+    with forward.kernel(name, product(extents)) as kernel:
+        *place, down, across = unravel(kernel.task, kernel.sizes(extents))
+        to, of = (
+            Array(array.at(*place, down * band, across * part), array.strides[-2:])
+            for array in (kernel.write(*target), kernel.read(*source))
+        )
+        copy_turned(to, of, _share(kernel, height, down, band), _share(kernel, width, across, part))
+
+
+def _share(kernel: Kernel, extent: Dim, number: Index, size: int) -> Index:
+    if isinstance(extent, int) and (extent <= size or extent % size == 0):
+        return min(extent, size)
+    return minimum(kernel.size(extent) - number * size, size)
+
+
+def copy_turned(target: Array, source: Array, height: Index, width: Index) -> None:
+    """Copy a matrix whose rows are contiguous in the target, and whose columns are in the source."""
+    for y, rows in vectors(height):
+        for x, columns in vectors(width):
+            to, of = target.starting_at(y, x), source.starting_at(y, x)
+            lanes = range(current().cpu.lanes)
+            square = transpose([of.at(0, minimum(i, columns - 1)).load(count=rows) for i in lanes])
+            for i, row in enumerate(square):
+                for _ in only_if(i < rows):
+                    to.at(i).store(row, columns)

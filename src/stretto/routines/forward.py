@@ -1,0 +1,162 @@
+"""The stages that a routine compiles to, and what a kernel sees of the call around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stretto.codegen.control import arguments, when
+from stretto.codegen.cpu import LINE, Cpu
+from stretto.codegen.function import Function
+from stretto.codegen.memory import Array, Pointer
+from stretto.codegen.values import Index, Val, as_value, maximum, minimum, where
+from stretto.graph import Dim, Value, View, dims
+from stretto.runtime.abi import Context
+from stretto.runtime.program import Timer
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Storage of ``size`` bytes, for a tensor, a temporary or constant ``content``."""
+
+    size: Dim
+    content: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    buffer: Buffer
+    view: View
+
+
+class Kernel:
+    """A stage being written in the kernel language. ``task`` is the index of the task that it runs."""
+
+    task: Val
+
+    def __init__(self, forward: Forward) -> None:
+        self.function = Function(forward.cpu, 3)
+        self.operands: list[tuple[Buffer, Dim]] = []
+        self.scratch_bytes: Dim = 0
+        self.forward = forward
+        self._sizes: dict[Dim, Index] = {}
+
+    @contextmanager
+    def writing(self) -> Iterator[Kernel]:
+        with self.function.writing():
+            with self.function.at_entry():
+                operands, self.task, context = arguments()
+                self._object, self._context = Pointer.from_word(operands), Pointer.from_word(context)
+            yield self
+
+    def size(self, size: Dim) -> Index:
+        """A size from the graph: an int if it is fixed, else its value in this call."""
+        if not isinstance(size, dims.Expr):
+            return int(size)
+        if size not in self._sizes:
+            with self.function.at_entry():
+                table = Pointer.from_word(self._context[Context.SYMBOLS])
+                self._sizes[size] = compute_size(size, self.forward.symbols, table)
+        return self._sizes[size]
+
+    def sizes(self, sizes: Sequence[Dim]) -> list[Index]:
+        return [self.size(size) for size in sizes]
+
+    def read(self, value: Value, view: View | None = None) -> Array:
+        """A value that the routine reads, with the graph's order of axes, or through another view of its buffer."""
+        return self._array(value, self.forward.reads[value], view)
+
+    def write(self, value: Value, view: View | None = None) -> Array:
+        return self._array(value, self.forward.writes[value], view)
+
+    def constant(self, content: np.ndarray) -> Pointer:
+        """An array that becomes part of the program, in row-major order and starting on a cache line."""
+        return self.pointer(Buffer(content.nbytes, content), content.dtype.name)
+
+    def scratch(self, count: Dim, dtype: str = "float32") -> Pointer:
+        """Room that belongs to this thread until the stage ends."""
+        start = self.size(self.scratch_bytes)
+        self.scratch_bytes += dims.round_up(count * np.dtype(dtype).itemsize, LINE)
+        with self.function.at_entry():
+            return Pointer.from_word(self._context[Context.SCRATCH] + start, dtype)
+
+    def pointer(self, buffer: Buffer, dtype: str = "float32", offset: Dim = 0) -> Pointer:
+        operand = self._object + 2 * len(self.operands)
+        self.operands.append((buffer, offset * np.dtype(dtype).itemsize))
+        with self.function.at_entry():
+            root = Pointer.from_word(self._context[Context.ROOTS])[operand[0]]
+            return (Pointer.from_word(root, "uint8") + operand[1]).as_type(dtype)
+
+    @contextmanager
+    def once_per(self, key: Index) -> Iterator[None]:
+        """Skip the body if this thread's last task had the same key, so that tasks can share what is in scratch."""
+        with when(self._context[Context.MEMO].differs(key)):
+            self._context[Context.MEMO] = key
+            yield
+
+    def _array(self, value: Value, place: Place, view: View | None) -> Array:
+        view = view or place.view
+        data = self.pointer(place.buffer, np.dtype(value.dtype).name, view.offset)
+        return Array(data, self.sizes(view.strides), self.sizes(view.shape))
+
+
+@dataclass
+class Stage:
+    """Its tasks run in parallel. ``failure`` tells the user what a non-zero status means."""
+
+    name: str
+    function: Kernel | Callable[[int, Any], None]
+    tasks: Dim = 1
+    timer: Timer | None = None
+    failure: str = ""
+
+
+@dataclass
+class Forward:
+    """The stages of one routine, which run in order. ``reads`` and ``writes`` say where its tensors lie."""
+
+    cpu: Cpu
+    symbols: Sequence[str]
+    reads: Mapping[Value, Place]
+    writes: Mapping[Value, Place]
+    stages: list[Stage] = field(default_factory=list)
+
+    def add(
+        self,
+        name: str,
+        function: Kernel | Callable[[int, Any], None],
+        tasks: Dim = 1,
+        timer: Timer | None = None,
+        failure: str = "",
+    ) -> None:
+        """Add a kernel, or a Python function ``(task, context)`` that uses tensors as ``context[value]``."""
+        self.stages.append(Stage(name, function, tasks, timer, failure))
+
+    def clear(self) -> None:
+        self.stages.clear()
+
+    @contextmanager
+    def kernel(self, name: str, tasks: Dim = 1, failure: str = "") -> Iterator[Kernel]:
+        """Write a kernel and add it."""
+        with Kernel(self).writing() as kernel:
+            yield kernel
+        self.add(name, kernel, tasks, failure=failure)
+
+    def temporary(self, count: Dim, dtype: str = "float32") -> Buffer:
+        """Room that all threads share from one of these stages to the next."""
+        return Buffer(count * np.dtype(dtype).itemsize)
+
+
+def compute_size(size: Dim, symbols: Sequence[str], table: Pointer) -> Index:
+    """Emit the arithmetic of a size, given the table that holds the symbols' values."""
+
+    def floordiv(a: Index, b: Index) -> Index:
+        dividend, divisor = as_value(a), maximum(b, 1)
+        return where(dividend < 0, dividend - divisor + 1, dividend) / divisor
+
+    values = {name: table[symbols.index(name)] for name in sorted(dims.symbols_of(size))}
+    return dims.evaluate(size, values, {"floordiv": floordiv, "min": minimum, "max": maximum})

@@ -1,0 +1,148 @@
+"""The Routine protocol and the registry."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from stretto.codegen.cpu import Cpu
+from stretto.graph import Dim, Node, Value, dims
+from stretto.routines.descriptor import Descriptor, Schema
+from stretto.routines.forward import Forward
+from stretto.routines.layout import FIRST, LAST, byte_count, canonical, is_plain
+
+Params = Mapping[str, Any]
+Recipe = dict[str, Sequence[int | str]]
+
+# A nominal core. Estimates only rank routines, so just the ratios matter.
+CYCLES_PER_SECOND = 3e9
+BYTES_PER_SECOND = 25e9
+STAGE_SECONDS = 0.4e-6
+
+
+class Refusal(Exception):
+    """Raised by ``Routine.init`` for a combination of parameters that it cannot run."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a routine is fitted to: a processor, a thread count, and typical values for the open sizes."""
+
+    cpu: Cpu
+    threads: int
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+    def typical(self, size: Dim) -> int:
+        return max(1, dims.evaluate(size, self.sizes))
+
+
+class Routine:
+    """One way to compute a layer, or several layers of which only the last one's results are kept.
+
+    The life cycle is: constructor, ``params_recipe``, ``init``, ``compile``, any number of ``reset``, ``cleanup``.
+    """
+
+    name: ClassVar[str] = ""
+    """The last part of the descriptor."""
+    level: ClassVar[str] = "fast"
+    ops: ClassVar[Iterable[str]] = ()
+    """The operators of the (last) layer that it can compute."""
+    pitched: ClassVar[bool] = False
+    """Whether it copes with gaps between the rows of its tensors, a row being the innermost axis in memory."""
+
+    def __init__(self, layers: Sequence[Node], machine: Machine) -> None:
+        self.layers, self.layer, self.machine, self.cpu = tuple(layers), layers[-1], machine, machine.cpu
+        self.params: Params = {}
+        self.reads: dict[Value, str] = {}
+        """The layout in which it reads each value. Weights that it packs itself are left out."""
+        self.writes: dict[Value, str] = {}
+        self.aliases: dict[Value, tuple[Value, Dim]] = {}
+        """Results that need no computing, since they already lie in a value that it reads, at that offset."""
+        self.parts: dict[Value, tuple[int, Dim]] = {}
+        """Values that it only copies into its result, along an axis from a start. They may be produced there."""
+        self.overwrites: list[Value] = []
+        """Values whose storage its result may take, because it reads each element before writing that place."""
+
+    @classmethod
+    def covers(cls, layer: Node, only_reader: Mapping[Value, Node]) -> Iterable[Sequence[Node]]:
+        """The runs of layers, ending in this one, to offer itself for."""
+        yield (layer,)
+
+    def params_recipe(self) -> Recipe | None:
+        """The values to try for each parameter, the best guess first; None if it cannot compute these layers.
+
+        The profiler varies one parameter at a time, in this order, and keeps a winner for each ``layout``.
+        """
+        return {}
+
+    def init(self, params: Params) -> None:
+        """Adopt the parameters and declare ``reads`` and ``writes``. This is called often, so it packs nothing."""
+        self.params = params
+
+    def compile(self, forward: Forward) -> None:
+        """Add the stages that compute the result."""
+        raise NotImplementedError
+
+    def data_key(self, arrays: Mapping[Value, np.ndarray]) -> Hashable:
+        """If its time depends on the values it reads, a rough summary of them: equal layers with equal keys are
+        timed once. It raises ``Refusal`` if it cannot win on such values."""
+        return None
+
+    def reset(self) -> None:
+        """Forget what was kept from earlier runs."""
+
+    def cleanup(self) -> None:
+        """Release what ``init`` and ``compile`` acquired."""
+
+    def operations(self) -> int:
+        """Floating-point operations that the layers take by their definition, at typical sizes."""
+        return 0
+
+    def weight_bytes(self) -> int:
+        constants = {value: value.constant for layer in self.layers for value in layer.reads}
+        return 0 if self.aliases else sum(array.nbytes for array in constants.values() if array is not None)
+
+    def traffic(self) -> int:
+        """Bytes that must be read and written, weights included, at typical sizes."""
+        moved = [value for value in (*self.reads, *self.writes) if is_plain(value) and value.constant is None]
+        return 0 if self.aliases else self.weight_bytes() + sum(self.machine.typical(byte_count(v)) for v in moved)
+
+    def cycles(self) -> float:
+        """A guess at the cycles of arithmetic on one core."""
+        return self.operations() / (4 * self.cpu.lanes)
+
+    def busy_seconds(self) -> float:
+        """A guess at the time that one core would take."""
+        return self.cycles() / CYCLES_PER_SECOND + self.traffic() / BYTES_PER_SECOND
+
+    def estimate(self) -> float | None:
+        """A guess at the seconds, for default plans. None keeps it out of them: it must then win on measurement."""
+        return 0.0 if self.aliases else STAGE_SECONDS + self.busy_seconds() / self.machine.threads
+
+    @property
+    def descriptor(self) -> Descriptor:
+        layout = LAST if LAST in self.writes.values() else FIRST
+        dtype = next(iter(self.writes)).dtype
+        return Descriptor(Schema("cpu", "float32" if dtype is None else dtype.name, layout), self.level, self.name)
+
+    def declare(self, reads: Iterable[Value], layout: str, result_layout: str | None = None) -> None:
+        """Read these values in one layout, and write the layer's results, in the same unless another is given."""
+        for value in reads:
+            self.reads.setdefault(value, canonical(value, layout))
+        self.writes = {value: canonical(value, result_layout or layout) for value in self.layer.outputs}
+
+
+ROUTINES: list[type[Routine]] = []
+RoutineType = TypeVar("RoutineType", bound=type[Routine])
+
+
+def register(routine: RoutineType) -> RoutineType:
+    ROUTINES.append(routine)
+    return routine
+
+
+def unregister(routine: type[Routine]) -> None:
+    ROUTINES.remove(routine)

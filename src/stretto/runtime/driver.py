@@ -1,0 +1,142 @@
+"""The generated code that runs a job's stages on the pool's threads.
+
+Each thread starts on its own share of a stage's tasks, so that data stays on its core from layer to layer, and
+then takes tasks from the far end of the others' shares. A stage ends when its tasks are done, not when all
+threads have arrived, so a thread that is asleep or has no core holds nothing up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from stretto import system
+from stretto.codegen.control import arguments, call, either, finish, loop, repeat_while, when
+from stretto.codegen.cpu import Cpu
+from stretto.codegen.function import Function
+from stretto.codegen.hardware import denormals_flushed, pause
+from stretto.codegen.memory import Pointer, Variable, stack
+from stretto.codegen.values import Index, Val, as_value, where
+from stretto.runtime.abi import LINE_WORDS, Context, Job, Pool, StageRow
+
+SPIN_NANOSECONDS = 1_000_000  # How long an idle worker stays awake.
+SPINS_BEFORE_YIELD = 2048
+FROM_THE_END = 1 << 32  # A claims word counts the tasks taken from the start below this, and from the end above.
+
+
+def driver(cpu: Cpu) -> Function:
+    """``(pool, job, thread)``: thread 0 runs the job and returns its ``FAILED``; any other serves for ever."""
+    function = Function(cpu, 3)
+    with function.writing():
+        pool, job, thread = arguments()
+        with denormals_flushed():
+            for leads in either(thread.equals(0)):
+                if leads:
+                    _lead(Pointer.from_word(pool), Pointer.from_word(job))
+                else:
+                    _serve(Pointer.from_word(pool), thread)
+        finish(Pointer.from_word(job)[Job.FAILED])
+    return function
+
+
+def _lead(pool: Pointer, job: Pointer) -> None:
+    threads = job[Job.THREADS]
+    for line in loop(job[Job.FIRST] * (threads + 1), job[Job.STOP] * (threads + 1)):
+        Pointer.from_word(job[Job.COUNTERS])[line * LINE_WORDS] = 0
+    job[Job.FAILED] = 0
+    # A caller that finds the pool busy does all of its own tasks.
+    has_pool = Variable(False)
+    with when(threads > 1):
+        has_pool.value = (pool + Pool.BUSY).atomic("xchg", 1).equals(0)
+    with when(has_pool.value):
+        (pool + Pool.JOB).atomic("xchg", job.word())
+        (pool + Pool.EPOCH).atomic("add", 1)
+        for thread in loop(1, threads):
+            worker = pool + Pool.WORKERS + thread * LINE_WORDS
+            with when(worker.atomic_load().differs(0)), when(worker.atomic("xchg", 0).differs(0)):
+                call("PyThread_release_lock", worker[1])
+    _work(job, 0)
+    with when(has_pool.value):
+        (pool + Pool.JOB).atomic("xchg", 0)
+        _wait_while(lambda: (pool + Pool.INSIDE).atomic_load().differs(0))
+        (pool + Pool.BUSY).atomic("xchg", 0)
+
+
+def _serve(pool: Pointer, thread: Val) -> None:
+    worker = pool + Pool.WORKERS + thread * LINE_WORDS
+    seen, deadline = Variable(0), Variable(0)
+
+    def is_idle() -> Val:
+        return (pool + Pool.EPOCH).atomic_load().equals(seen.value)
+
+    with repeat_while(lambda: as_value(True)):
+        _wait_while(lambda: is_idle() & (_now() < deadline.value))
+        with when(is_idle()):
+            worker.atomic("xchg", 1)
+            # If a job came meanwhile, whoever clears the flag first decides whether the lock is released.
+            must_sleep = Variable(is_idle())
+            with when(~must_sleep.value):
+                must_sleep.value = worker.atomic("xchg", 0).equals(0)
+            with when(must_sleep.value):
+                call("PyThread_acquire_lock", worker[1], 1)
+            deadline.value = _now() + SPIN_NANOSECONDS
+        seen.value = (pool + Pool.EPOCH).atomic_load()
+        (pool + Pool.INSIDE).atomic("add", 1)
+        job = Pointer.from_word((pool + Pool.JOB).atomic_load())
+        with when(job.word().differs(0)), when(thread < job[Job.THREADS]):
+            _work(job, thread)
+            deadline.value = _now() + SPIN_NANOSECONDS
+        (pool + Pool.INSIDE).atomic("add", -1)
+
+
+def _work(job: Pointer, thread: Index) -> None:
+    context = Pointer.from_word(job[Job.CONTEXTS]) + thread * Context.WORDS
+    lines, stop, clock = job[Job.THREADS] + 1, job[Job.STOP], job[Job.CLOCK]
+
+    def note_time(stage: Index) -> None:
+        if isinstance(thread, int):
+            with when(clock.differs(0)):
+                Pointer.from_word(clock)[stage] = _now()
+
+    for stage in loop(job[Job.FIRST], stop):
+        note_time(stage)
+        row = Pointer.from_word(job[Job.STAGES]) + stage * StageRow.WORDS
+        finished = Pointer.from_word(job[Job.COUNTERS]) + stage * lines * LINE_WORDS
+        (finished + (lines + 1 + thread) * LINE_WORDS).prefetch(level=1, write=True)
+        tasks, threads = row[StageRow.TASKS], row[StageRow.THREADS]
+        context[Context.MEMO] = -1
+        turn, known = Variable(0), Variable(0)
+        with repeat_while(lambda: (turn.value < threads) & (thread < threads) & (known.value < tasks)):
+            owner = (turn.value + thread) % threads
+            first, last = ((tasks * t + threads - 1) // threads for t in (owner, owner + 1))
+            claims = finished + (1 + owner) * LINE_WORDS
+            done, left = Variable(0), Variable(last - first)
+            with repeat_while(lambda: left.value > 0):
+                taken = claims.atomic("add", where(owner.equals(thread), 1, FROM_THE_END))
+                from_start, from_end = taken % FROM_THE_END, taken // FROM_THE_END
+                left.value = last - first - from_start - from_end - 1
+                with when(left.value >= 0):
+                    task = where(owner.equals(thread), first + from_start, last - 1 - from_end)
+                    status = call(row[StageRow.FUNCTION], row[StageRow.OBJECT], task, context.word())
+                    with when(status.differs(0), likely=False), when(job[Job.FAILED].equals(0)):
+                        job[Job.FAILED] = stage + 1
+                    done.value += 1
+            with when(done.value > 0):
+                known.value = finished.atomic("add", done.value) + done.value
+            turn.value += 1
+        _wait_while(lambda: finished.atomic_load() < tasks)
+    note_time(stop)
+
+
+def _wait_while(condition: Callable[[], Val]) -> None:
+    spins = Variable(0)
+    with repeat_while(condition):
+        pause()
+        spins.value += 1
+        with when((spins.value % SPINS_BEFORE_YIELD).equals(0), likely=False):
+            call("sched_yield")
+
+
+def _now() -> Val:
+    time = stack(2, "int64")
+    call("clock_gettime", system.MONOTONIC_CLOCK, time.word())
+    return time[0] * 1_000_000_000 + time[1]

@@ -1,0 +1,47 @@
+"""The worker threads, which all models in a process share."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+
+import numpy as np
+
+from stretto import system
+from stretto.codegen.cpu import host
+from stretto.codegen.llvm import Linked, compile_function
+from stretto.runtime.abi import LINE_WORDS, Pool
+from stretto.runtime.driver import driver
+
+MAX_THREADS = 1024
+
+
+class ThreadPool:
+    """``run(pool.address, job, 0)`` runs a job natively, with the GIL released."""
+
+    def __init__(self) -> None:
+        self._code = Linked(compile_function(driver(host("generic"))), system.native_services())
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._code.address)
+        self._words = system.allocate(8 * (Pool.WORKERS + MAX_THREADS * LINE_WORDS)).view(np.int64)
+        self.address = self._words.ctypes.data
+        self._empty()
+        system.after_fork(self._empty)
+
+    def grow(self, threads: int) -> None:
+        """Make that many threads available, the caller's included."""
+        with self._lock:
+            for thread in range(self.threads, threads):
+                self._words[Pool.WORKERS + thread * LINE_WORDS + 1] = system.new_lock()
+                threading.Thread(target=self._serve, args=(thread,), name=f"stretto-{thread}", daemon=True).start()
+            self.threads = max(self.threads, threads)
+
+    def _serve(self, thread: int) -> None:
+        self.run(self.address, None, thread)
+
+    def _empty(self) -> None:
+        self._words[:] = 0
+        self._lock, self.threads = threading.Lock(), 1
+
+
+shared_pool = functools.cache(ThreadPool)

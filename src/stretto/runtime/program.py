@@ -1,0 +1,75 @@
+"""A compiled plan: machine code, packed weights, and tables that say how to run them.
+
+Every size is an index into one table of numbers. Those that depend on the inputs' shapes are filled in by the
+program's ``size_code``, so a new shape compiles nothing.
+
+Operands are addressed from roots, numbered in this order: the weights, the inputs, the outputs, the arena's slots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stretto.signature import TensorInfo
+
+Timer = Callable[[], tuple[float, float]]
+"""Gives the microseconds at which a stage last started and stopped."""
+
+
+class Binding(NamedTuple):
+    """Where a stage written in Python finds an array. Offset and strides are in bytes."""
+
+    root: int
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass
+class Stage:
+    """``function`` is an index into the program's code, or a Python callable ``(task, context)``.
+
+    ``failure`` describes what a non-zero status means. ``bindings`` maps each array that a Python stage uses to
+    its place, or to a name if its size is known only once it is computed.
+    """
+
+    name: str
+    step: int
+    function: int | Callable[[int, Any], None]
+    tasks: int
+    serial: bool = False
+    operands: list[tuple[int, int]] = field(default_factory=list)
+    failure: str = ""
+    bindings: dict[Hashable, Binding | str] = field(default_factory=dict)
+    timer: Timer | None = None
+
+
+@dataclass
+class Program:
+    """``symbols`` has the input and axis of each open size. ``zero`` and ``nonnegative`` are the sizes that must be
+    so for the program to apply. A slot is as large as its largest size, and so is each thread's ``scratch``. An
+    output without a shape is made by a Python stage."""
+
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    defaults: dict[str, np.ndarray]
+    code: list[bytes]
+    weights: np.ndarray
+    stages: list[Stage]
+    numbers: list[int]
+    size_code: int | None
+    symbols: list[tuple[int, int]]
+    zero: list[int]
+    nonnegative: list[int]
+    slots: list[list[int]]
+    scratch: list[int]
+    output_shapes: list[list[int] | None]
+
+    @property
+    def is_native(self) -> bool:
+        return all(isinstance(stage.function, int) and stage.timer is None for stage in self.stages)

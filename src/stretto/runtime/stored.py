@@ -1,0 +1,55 @@
+"""Programs as cache entries."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from stretto.runtime import cache
+from stretto.runtime.program import Program, Stage
+from stretto.signature import TensorInfo
+
+
+def store_program(key: str, program: Program, notes: Any) -> None:
+    """Keep a program with some JSON data, unless it needs Python objects."""
+    if not program.is_native or any(i.dtype is None or i.dtype.kind not in "fiub" for i in program.inputs):
+        return
+    chunks: list[Any] = [program.weights.data, *program.code, *(array.tobytes() for array in program.defaults.values())]
+    header = {field.name: getattr(program, field.name) for field in fields(program)} | {
+        "inputs": [*map(_described, program.inputs)],
+        "outputs": [*map(_described, program.outputs)],
+        "defaults": [(name, array.dtype.name, array.shape) for name, array in program.defaults.items()],
+        "stages": [vars(stage) for stage in program.stages],
+        "code": len(program.code),
+        "weights": [*map(len, chunks)],
+    }
+    cache.store(key, [header, notes], chunks)
+    cache.trim()
+
+
+def fetch_program(key: str) -> tuple[Program, Any] | None:
+    if not (entry := cache.fetch(key)):
+        return None
+    (header, notes), payload = entry
+    weights, *rest = np.split(payload, [*itertools.accumulate(header["weights"])][:-1])
+    defaults = zip(header["defaults"], rest[header["code"] :])
+    header |= {
+        "inputs": [_info(*described) for described in header["inputs"]],
+        "outputs": [_info(*described) for described in header["outputs"]],
+        "defaults": {name: data.copy().view(dtype).reshape(shape) for (name, dtype, shape), data in defaults},
+        "stages": [Stage(**stage) for stage in header["stages"]],
+        "code": [data.tobytes() for data in rest[: header["code"]]],
+        "weights": weights,
+    }
+    return Program(**header), notes
+
+
+def _described(info: TensorInfo) -> tuple[str, str, Any]:
+    return info.name, np.dtype(info.dtype).name, info.shape
+
+
+def _info(name: str, dtype: str, shape: list[Any] | None) -> TensorInfo:
+    return TensorInfo(name, np.dtype(dtype), None if shape is None else tuple(shape))

@@ -1,0 +1,170 @@
+"""Compiles a sequence of routines into a program."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from stretto import system
+from stretto.codegen.control import arguments
+from stretto.codegen.cpu import LINE
+from stretto.codegen.function import Function
+from stretto.codegen.llvm import compile_function
+from stretto.codegen.memory import Pointer
+from stretto.graph import Dim, Expr, Guard, Value, dims
+from stretto.routines.cpu.movement import Adapter
+from stretto.routines.forward import Buffer, Forward, Kernel, Place, compute_size
+from stretto.routines.layout import is_plain
+from stretto.routines.routine import Machine, Routine
+from stretto.runtime.arena import Lifetime, assign_slots
+from stretto.runtime.program import Binding, Program, Stage
+from stretto.signature import TensorInfo
+from stretto.tuning.catalog import SERIAL
+from stretto.tuning.placement import Placement, Tensor
+
+
+def assemble(
+    steps: Sequence[Routine],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    machine: Machine,
+    guards: Sequence[Guard] = (),
+    symbols: Sequence[str] | None = None,
+) -> Program:
+    """Open sizes are taken from the inputs' shapes or, if ``symbols`` names them, from those of one last input."""
+    found = {str(size): (index, axis) for index, (value, _) in enumerate(inputs)
+             for axis, size in enumerate(value.shape or ()) if isinstance(size, Expr)}  # fmt: skip
+    sources = found if symbols is None else {name: (len(inputs) - 1, axis) for axis, name in enumerate(symbols)}
+    assembler = _Assembler(Placement(steps, inputs, outputs), machine, list(sources))
+    for number, step in enumerate(steps):
+        assembler.add(number, step, assembler.placement.of(step.writes))
+    for (value, layout), place in assembler.placement.copied:
+        assembler.add(len(steps) - 1, Adapter(value, layout, layout, machine), {value: place})
+    weights, slots = assembler.allocate()
+    stages, index = assembler.stages(), assembler.index
+    # Kernels may assume that nothing is empty.
+    used = {size for step in steps for value in (*step.reads, *step.writes) if is_plain(value) for size in value.dims}
+    limits = [guard.size for guard in guards if guard.relation == ">="]
+    limits += sorted((size - 1 for size in used if isinstance(size, Expr)), key=str)
+    return Program(
+        inputs=[_info(value) for value, _ in inputs],
+        outputs=[_info(value) for value, _ in outputs],
+        defaults={},
+        weights=weights,
+        stages=stages,
+        symbols=list(sources.values()),
+        zero=[index(guard.size) for guard in guards if guard.relation == "=="],
+        nonnegative=[*map(index, limits)],
+        slots=slots,
+        scratch=[*map(index, assembler.scratch)],
+        output_shapes=[[*map(index, value.dims)] if is_plain(value) else None for value, _ in outputs],
+        size_code=assembler.size_code(),  # After the last use of `index`, and before the tables are listed.
+        numbers=[0 if isinstance(size, Expr) else size for size in assembler.numbers],
+        code=list(assembler.code),
+    )
+
+
+class _Assembler:
+    def __init__(self, placement: Placement, machine: Machine, symbols: list[str]) -> None:
+        self.placement, self.machine, self.symbols = placement, machine, symbols
+        self.numbers: dict[Dim, int] = {}
+        self.code: dict[bytes, int] = {}
+        self.scratch: dict[Dim, None] = {}
+        self._compiled: list[tuple[int, Routine, Forward]] = []
+        self._spans: dict[Buffer, tuple[int, int]] = {}
+        self._replaces: dict[Buffer, list[Buffer]] = {}
+        external = [*placement.inputs, *placement.outputs]
+        self._roots = {place.buffer: (root, 0) for root, place in enumerate(external, 1) if place}
+        self._first_slot = 1 + len(external)
+
+    def index(self, size: Dim) -> int:
+        return self.numbers.setdefault(size if isinstance(size, Expr) else int(size), len(self.numbers))
+
+    def add(self, number: int, step: Routine, writes: dict[Value, Place]) -> None:
+        forward, now = (
+            Forward(self.machine.cpu, self.symbols, self.placement.of(step.reads), writes),
+            len(self._compiled),
+        )
+        step.compile(forward)
+        self._compiled.append((number, step, forward))
+        buffers = [place.buffer for place in (*forward.reads.values(), *writes.values())]
+        for stage in forward.stages:
+            buffers += [buffer for buffer, _ in stage.function.operands] if isinstance(stage.function, Kernel) else []
+        for place in writes.values():
+            if place.buffer not in self._spans:
+                self._replaces[place.buffer] = self.placement.overwritable(step)
+        for buffer in buffers:
+            self._spans[buffer] = self._spans.get(buffer, (now,))[0], now
+
+    def allocate(self) -> tuple[np.ndarray, list[list[int]]]:
+        """Lay out the weights, in the order of their use, and the arena."""
+        contents = {buffer: buffer.content for buffer in self._spans if buffer.content is not None}
+        offsets = np.cumsum([0, *(dims.round_up(content.nbytes, LINE) for content in contents.values())]).tolist()
+        weights = system.allocate(offsets[-1])
+        for buffer, offset in zip(list(contents), offsets):
+            content, buffer.content = contents.pop(buffer), None
+            weights[offset : offset + content.nbytes].view(content.dtype).reshape(content.shape)[...] = content
+            self._roots[buffer] = 0, offset
+        arena = {buffer: i for i, buffer in enumerate(b for b in self._spans if b not in self._roots)}
+        lifetimes = [
+            Lifetime(
+                self.machine.typical(buffer.size),
+                *self._spans[buffer],
+                tuple(arena[other] for other in self._replaces.get(buffer, ()) if other in arena),
+            )
+            for buffer in arena
+        ]
+        assigned = assign_slots(lifetimes)
+        slots: list[set[int]] = [set() for _ in set(assigned)]
+        for buffer, slot in zip(arena, assigned):
+            slots[slot].add(self.index(buffer.size))
+            self._roots[buffer] = self._first_slot + slot, 0
+        return weights, [sorted(sizes) for sizes in slots]
+
+    def stages(self) -> list[Stage]:
+        stages = []
+        for number, step, forward in self._compiled:
+            for stage in forward.stages:
+                made = Stage(stage.name, number, 0, self.index(stage.tasks), bool(step.params.get(SERIAL)))
+                made.failure, made.timer = stage.failure, stage.timer
+                if isinstance(kernel := stage.function, Kernel):
+                    made.function = self._code_of(kernel.function)
+                    made.operands = [self._address(*operand) for operand in kernel.operands]
+                    self.scratch[kernel.scratch_bytes] = None
+                else:
+                    made.function, made.bindings = kernel, self._bindings(step, forward)
+                stages.append(made)
+        return stages
+
+    def size_code(self) -> int | None:
+        if not self.symbols:
+            return None
+        function = Function(self.machine.cpu, 2)
+        with function.writing():
+            symbols, numbers = map(Pointer.from_word, arguments())
+            for size, index in self.numbers.items():
+                if isinstance(size, Expr):
+                    numbers[index] = compute_size(size, self.symbols, symbols)
+        return self._code_of(function)
+
+    def _code_of(self, function: Function) -> int:
+        return self.code.setdefault(compile_function(function), len(self.code))
+
+    def _address(self, buffer: Buffer, offset: Dim) -> tuple[int, int]:
+        root, start = self._roots[buffer]
+        return root, self.index(start + offset)
+
+    def _bindings(self, step: Routine, forward: Forward) -> dict[Hashable, Binding | str]:
+        bindings: dict[Hashable, Binding | str] = {value: value.name for value in (*step.reads, *step.writes)}
+        for value, place in {**forward.reads, **forward.writes}.items():
+            dtype, view = np.dtype(value.dtype), place.view
+            shape, strides = map(self.index, view.shape), (self.index(n * dtype.itemsize) for n in view.strides)
+            address = self._address(place.buffer, view.offset * dtype.itemsize)
+            bindings[value] = Binding(*address, dtype, tuple(shape), tuple(strides))
+        return bindings
+
+
+def _info(value: Value) -> TensorInfo:
+    shape = value.shape and tuple(str(size) if isinstance(size, Expr) else size for size in value.shape)
+    return TensorInfo(value.name, value.dtype, shape)

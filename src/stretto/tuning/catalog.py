@@ -1,0 +1,107 @@
+"""The routines on offer for each layer of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import stretto.routines.cpu  # noqa: F401 (registers its routines)
+from stretto.graph import Graph, Node, Value
+from stretto.ops.registry import FUSED
+from stretto.routines.descriptor import Restriction
+from stretto.routines.layout import is_plain
+from stretto.routines.naive import Naive
+from stretto.routines.routine import ROUTINES, Machine, Params, Recipe, Refusal, Routine
+
+SERIAL = "serial"
+"""A parameter that any small step has: 1 keeps it on the calling thread."""
+SMALL_SECONDS = 15e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    """A routine's offer to compute some layers. Each of ``starts`` has the first guesses for one layout."""
+
+    routine: type[Routine]
+    layers: tuple[Node, ...]
+    machine: Machine
+    recipe: Recipe
+    starts: tuple[Params, ...] = ()
+
+    def make(self, params: Params) -> Routine | None:
+        routine = self.routine(self.layers, self.machine)
+        try:
+            routine.init(params)
+        except Refusal:
+            return None
+        return routine if self.routine is Naive or all(map(_has_elements, routine.reads)) else None
+
+    def defaults(self) -> list[Routine]:
+        return [routine for start in self.starts if (routine := self.make(start))]
+
+
+class Catalog:
+    """``offers[layer]`` lists the offers that end in that layer. NumPy is offered where nothing else is, or if asked."""
+
+    def __init__(self, graph: Graph, machine: Machine, routines: Sequence[str] = ()) -> None:
+        self.graph, self.machine = graph, machine
+        self.numbers = {layer: number for number, layer in enumerate(graph.nodes)}
+        self._restriction = Restriction(routines)
+        self._restriction.validate(len(graph.nodes), [routine.name for routine in ROUTINES] + ["adapt"])
+        readers, outputs = graph.consumers().items(), set(graph.outputs)
+        self._only_reader = {value: nodes[0] for value, nodes in readers if len(nodes) == 1 and value not in outputs}
+        self._restricted: set[Node] = set()
+        self.offers = {layer: self._permitted(layer) for layer in graph.nodes}
+
+    def is_restricted(self, layer: Node) -> bool:
+        return layer in self._restricted
+
+    def naive(self, layer: Node) -> Routine:
+        routine = Naive((layer,), self.machine)
+        routine.init({})
+        return routine
+
+    def _permitted(self, layer: Node) -> list[Offer]:
+        offers = [*self._native(layer), Offer(Naive, (layer,), self.machine, {}, ({},))]
+        made = [(offer, routine) for offer in offers for routine in offer.defaults()]
+        allowed = self._restriction.permitted(self.numbers[layer], [routine.descriptor for _, routine in made])
+        if not all(allowed):
+            self._restricted.add(layer)
+        kept = [
+            (offer, routine)
+            for (offer, routine), is_allowed in zip(made, allowed)
+            if is_allowed and self._restricted.isdisjoint(offer.layers[:-1])
+        ] or made[-1:]
+        if any(offer.routine is not Naive and len(offer.layers) == 1 for offer, _ in kept):
+            kept = [(offer, routine) for offer, routine in kept if offer.routine is not Naive]
+        starts: dict[Offer, list[Params]] = {}
+        for offer, routine in kept:
+            starts.setdefault(offer, []).append(routine.params)
+        return [Offer(o.routine, o.layers, o.machine, o.recipe, tuple(params)) for o, params in starts.items()]
+
+    def _native(self, last: Node) -> Iterator[Offer]:
+        for routine in ROUTINES:
+            if last.op in routine.ops and _can_be_native(last):
+                for layers in routine.covers(last, self._only_reader):
+                    if all(map(_can_be_native, layers)) and (offer := self._offer(routine, tuple(layers))):
+                        yield offer
+
+    def _offer(self, routine: type[Routine], layers: tuple[Node, ...]) -> Offer | None:
+        if (recipe := routine(layers, self.machine).params_recipe()) is None:
+            return None
+        first = {name: values[0] for name, values in recipe.items()}
+        starts = [first | {"layout": layout} for layout in recipe["layout"]] if "layout" in recipe else [first]
+        guesses = [made.busy_seconds() for made in Offer(routine, layers, self.machine, recipe, (*starts,)).defaults()]
+        if self.machine.threads > 1 and 0 < max(guesses, default=0) < SMALL_SECONDS:
+            recipe, starts = recipe | {SERIAL: (0, 1)}, [start | {SERIAL: 0} for start in starts]
+        return Offer(routine, layers, self.machine, recipe, tuple(starts))
+
+
+def _can_be_native(layer: Node) -> bool:
+    computed = [value for value in (*layer.reads, *layer.outputs) if value.constant is None]
+    is_standard = layer.opset is None and layer.domain in ("", FUSED)
+    return is_standard and all(map(is_plain, layer.reads)) and all(map(_has_elements, computed))
+
+
+def _has_elements(value: Value) -> bool:
+    return is_plain(value) and 0 not in value.dims

@@ -1,0 +1,138 @@
+"""From a graph and a plan, or none, to a program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from stretto.codegen.cpu import host
+from stretto.errors import PlanError
+from stretto.formats.onnx_reader import fingerprint
+from stretto.graph import Expr, Graph, Node, Value
+from stretto.options import Options
+from stretto.passes.pipeline import optimize_graph
+from stretto.plan import METADATA_KEY, Plan, Step
+from stretto.routines.layout import FIRST
+from stretto.routines.routine import Machine, Routine
+from stretto.runtime.program import Program
+from stretto.signature import TensorInfo
+from stretto.tuning.assembly import assemble
+from stretto.tuning.catalog import Catalog
+from stretto.tuning.selection import Priced, describe, estimated, select
+
+TYPICAL_SIZE = 128  # Without samples, kernels are chosen for a batch of 1 and this for other open sizes.
+
+
+def prepare(source: Graph, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Graph:
+    """The graph after all passes, with each output listed once and produced by a layer."""
+    graph = optimize_graph(source, shapes)
+    graph.outputs = list({value.name: value for value in graph.outputs}.values())
+    for index, value in enumerate(graph.outputs):
+        if value.producer is None:
+            graph.outputs[index] = Value(value.name, value.dtype, value.shape)
+            graph.nodes.append(Node("Identity", [value], [graph.outputs[index]], name=value.name))
+    return graph
+
+
+def open_sizes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The value of each symbol, for inputs of these shapes."""
+    return {
+        str(size): shapes[value.name][axis] if value.name in shapes else TYPICAL_SIZE if axis else 1
+        for value in graph.inputs
+        for axis, size in enumerate(value.shape or ())
+        if isinstance(size, Expr)
+    }
+
+
+def build(catalog: Catalog, steps: Sequence[Routine]) -> Program:
+    graph = catalog.graph
+    inputs, outputs = ([(value, FIRST) for value in values] for values in (graph.inputs, graph.outputs))
+    program = assemble(steps, inputs, outputs, catalog.machine, graph.guards)
+    declared = graph.attrs.get("declared", {})
+    program.inputs = [_with_names(info, declared.get(info.name)) for info in program.inputs]
+    program.outputs = [_with_names(info, declared.get(info.name)) for info in program.outputs]
+    program.defaults = graph.defaults
+    return program
+
+
+def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
+    machine = catalog.machine
+    described = tuple(describe(catalog, step) for step in steps)
+    return Plan(described, f"{machine.cpu.model}/{machine.cpu.isa}", machine.threads, dict(machine.sizes))
+
+
+def compile_for_shapes(source: Graph, options: Options, shapes: Mapping[str, tuple[int, ...]]) -> Program:
+    """With a default plan. Layers are numbered differently under fixed shapes, so ``@`` patterns do not apply."""
+    patterns = [pattern for pattern in options.routines if "@" not in pattern]
+    catalog = Catalog(prepare(source, shapes), Machine(host(options.isa), options.thread_count), patterns)
+    return build(catalog, select(catalog, lambda layer: estimated(catalog, layer)).steps)
+
+
+def compile_graph(source: Graph, options: Options, plan: Plan | None) -> tuple[Program, Plan, list[str]]:
+    """The program, the plan that it really follows, and notices about what of the wanted plan did not apply."""
+    notices = []
+    try:
+        if plan is None and (saved := source.attrs.get("metadata", {}).get(METADATA_KEY)) is not None:
+            plan = Plan.from_json(saved)
+        if plan and plan.fingerprint and plan.fingerprint != fingerprint(source):
+            raise PlanError("the graph or its weights have changed since the plan was made")
+    except PlanError as error:
+        plan, notices = None, [f"{error}; using the default plan"]
+    graph = prepare(source)
+    sizes = {name: (plan.sizes if plan else {}).get(name, size) for name, size in open_sizes(graph, {}).items()}
+    catalog = Catalog(graph, Machine(host(options.isa), options.thread_count, sizes), options.routines)
+    if plan is None:
+        steps = select(catalog, lambda layer: estimated(catalog, layer)).steps
+        return build(catalog, steps), blank_plan(catalog, steps), notices
+    steps = _follow(catalog, plan)
+    applied, wanted = blank_plan(catalog, steps), {_choice(step): step for step in plan.steps}
+    lost = sum(bool(step.numbers) and _choice(step) not in wanted for step in applied.steps)
+    if lost and not options.routines:
+        origin = "" if plan.processor == applied.processor else f", as it was tuned for {plan.processor}"
+        notices.append(f"{lost} of {len(steps)} steps use defaults instead of the plan{origin}; tune again")
+    if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):
+        applied = replace(plan, steps=tuple(wanted.get(_choice(step), step) for step in applied.steps))
+    return build(catalog, steps), replace(applied, fingerprint=plan.fingerprint), notices
+
+
+def _follow(catalog: Catalog, plan: Plan) -> list[Routine]:
+    """A saved plan is only a wish: each choice must be one that this machine offers."""
+    wishes = {step.values: step for step in plan.steps if step.numbers}
+    # Recipes differ with the thread count, but their values are right for any.
+    machine = replace(catalog.machine, threads=plan.threads)
+    as_tuned = catalog if machine == catalog.machine else Catalog(catalog.graph, machine)
+
+    def candidates(layer: Node) -> list[Priced]:
+        others = [(routine, 1 + cost) for routine, cost in estimated(catalog, layer)]
+        if not (wish := wishes.get(tuple(value.name for value in layer.outputs))):
+            return others
+        allowed = {(offer.routine, offer.layers): offer for offer in catalog.offers[layer]}
+        for tuned in as_tuned.offers[layer]:
+            if (offer := allowed.get((tuned.routine, tuned.layers))) and len(offer.layers) == len(wish.numbers):
+                params = {name: _offered(wish.params.get(name), values) for name, values in tuned.recipe.items()}
+                is_allowed = any(start.get("layout") == params.get("layout") for start in offer.starts)
+                if is_allowed and (routine := offer.make(params)) and str(routine.descriptor) == wish.routine:
+                    return [(routine, 0.0), *others]
+        if wish.routine.endswith("/naive") and not catalog.is_restricted(layer):
+            return [(catalog.naive(layer), 0.0)]
+        return others
+
+    return select(catalog, candidates).steps
+
+
+def _offered(wish: object, values: Sequence[int | str]) -> int | str:
+    return next((value for value in values if value == wish), values[0])
+
+
+def _choice(step: Step) -> object:
+    return step.values, step.routine, repr(sorted(step.params.items()))
+
+
+def _with_names(info: TensorInfo, declared: Sequence[int | str | None] | None) -> TensorInfo:
+    """Open sizes under the names that the model gives them."""
+    if info.shape is None or declared is None or len(declared) != len(info.shape):
+        return info
+    pairs = zip(info.shape, declared)
+    return replace(
+        info, shape=tuple(name if isinstance(name, str) and not isinstance(n, int) else n for n, name in pairs)
+    )

@@ -1,0 +1,91 @@
+"""Where each tensor lies: in an input, an output, the weights, a buffer of its own, or inside another tensor."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from stretto.graph import Value, View
+from stretto.routines.forward import Buffer, Place
+from stretto.routines.layout import LAST, byte_count, dense_view, is_plain, nesting
+from stretto.routines.routine import Routine
+
+Tensor = tuple[Value, str]
+"""A value in a layout."""
+
+
+class Placement:
+    """``copied`` lists the outputs that are views of other storage, and so need a last copy into their buffers."""
+
+    def __init__(self, steps: Sequence[Routine], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.inputs, self.outputs = ([_own_place(*tensor) for tensor in tensors] for tensors in (inputs, outputs))
+        self._places = {tensor: place for tensor, place in zip(inputs, self.inputs) if place}
+        self._producers = {tensor: step for step in steps for tensor in step.writes.items()}
+        self._users: dict[Tensor, list[Routine]] = defaultdict(list)
+        for step in steps:
+            for tensor in (*step.reads.items(), *step.writes.items()):
+                self._users[tensor].append(step)
+        self.copied = [(t, place) for t, place in zip(outputs, self.outputs) if place and not self._claim(t, place)]
+        for step in reversed(steps):
+            for value, (axis, start) in step.parts.items():
+                whole = self[next(iter(step.writes.items()))]
+                self._embed((value, step.reads[value]), whole.buffer, whole.view.slice(axis, start, value.dims[axis]))
+        for step in steps:
+            for value, (source, offset) in step.aliases.items():
+                inside, view = self[source, step.reads[source]], dense_view(value, step.writes[value])
+                place = Place(inside.buffer, View(view.shape, view.strides, inside.view.offset + offset))
+                self._places[value, step.writes[value]] = place
+
+    def __getitem__(self, tensor: Tensor) -> Place:
+        if tensor not in self._places:
+            place = _own_place(*tensor)
+            assert place, f"{tensor[0].name} has no size"
+            self._places[tensor] = place
+        return self._places[tensor]
+
+    def of(self, layouts: dict[Value, str]) -> dict[Value, Place]:
+        return {value: self[value, layout] for value, layout in layouts.items() if is_plain(value)}
+
+    def overwritable(self, step: Routine) -> list[Buffer]:
+        """The buffers that a step's result could take over, if nothing needs them afterwards."""
+        reads, y = self.of(step.reads), step.layer.output
+        if not step.overwrites or (result := self[y, step.writes[y]]).buffer.size != byte_count(y):
+            return []
+        return [
+            place.buffer
+            for value, place in reads.items()
+            if value in step.overwrites
+            and (value.dtype, place.view, place.buffer.size) == (y.dtype, result.view, result.buffer.size)
+            and [other.buffer for other in reads.values()].count(place.buffer) == 1
+        ]
+
+    def _claim(self, tensor: Tensor, place: Place) -> bool:
+        """Have an output computed straight into its buffer, through any views that keep all elements."""
+        value, layout = tensor
+        while (step := self._producers.get((value, layout))) and value in step.aliases:
+            value = step.aliases[value][0]
+            layout = step.reads[value]
+        if not step or (value, layout) in self._places or byte_count(value) != place.buffer.size:
+            return False
+        self._places[value, layout] = Place(place.buffer, dense_view(value, layout))
+        return True
+
+    def _embed(self, tensor: Tensor, buffer: Buffer, view: View) -> None:
+        (value, layout), step = tensor, self._producers.get(tensor)
+        if not step or value in step.aliases or tensor in self._places:
+            return
+        pixels = view.transpose(nesting(len(view.shape), layout)[:-1])
+        is_pitched = layout == LAST and view.strides[1] == 1 and len(pixels.runs()) <= 1
+        if View(view.shape, view.strides).same_addresses(dense_view(value, layout)):
+            self._places[tensor] = Place(buffer, View(value.dims, dense_view(value, layout).strides, view.offset))
+        elif is_pitched and all(user.pitched for user in self._users[tensor]):
+            self._places[tensor] = Place(buffer, View(value.dims, view.strides, view.offset))
+
+
+def _own_place(value: Value, layout: str) -> Place | None:
+    if not is_plain(value):
+        return None
+    content = None if value.constant is None else np.transpose(value.constant, nesting(len(value.dims), layout))
+    return Place(Buffer(byte_count(value), content), dense_view(value, layout))

@@ -1,0 +1,200 @@
+"""Times the candidates for each layer, and remembers the timings."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stretto import ops
+from stretto.codegen.cpu import host
+from stretto.formats.samples import load_samples
+from stretto.graph import Graph, Node, Value
+from stretto.options import Options
+from stretto.routines.cpu.movement import Adapter
+from stretto.routines.naive import Naive
+from stretto.routines.routine import Machine, Refusal, Routine
+from stretto.runtime import cache
+from stretto.tuning.catalog import Catalog, Offer
+from stretto.tuning.compiler import open_sizes, prepare
+from stretto.tuning.selection import Priced, estimated
+from stretto.tuning.trial import Bench, Trial, race
+
+Progress = Callable[[str, float, float], None]
+"""Called with what is being done, how much work is done, and how much there is."""
+
+PROMISING = 1.35  # A routine whose first guess is slower than this many times the best is not refined.
+NEGLIGIBLE = 0.002  # Layers with less than this share of the estimated time keep their first guesses.
+SMALL_CONSTANT = 16  # Constants up to this size, such as axes and scales, may shape a kernel.
+
+
+class Profiler:
+    """Holds a graph after its passes, the routines on offer for it, and their times at the samples' sizes.
+
+    ``started`` is the moment, by ``time.monotonic``, from which the options' time budget counts.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options | None = None,
+        samples: Any = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        progress: Progress | None = None,
+        started: float | None = None,
+    ) -> None:
+        self.source, self.options, self.started = graph, options or Options(), started
+        self.progress: Progress = progress or (lambda *_: None)
+        self.graph = prepare(graph)
+        self.feeds = load_samples(graph, samples, shapes, limit=4)
+        sizes = open_sizes(self.graph, {name: np.shape(array) for name, array in self.feeds[0].items()})
+        self.machine = Machine(host(self.options.isa), self.options.thread_count, sizes)
+        self.catalog = Catalog(self.graph, self.machine, self.options.routines)
+        self.timings: dict[Node, list[Priced]] = {}
+        """Every candidate that was timed, by the last layer that it computes."""
+        self._adapters: dict[Hashable, float] = {}
+        self._deadline = math.inf
+
+    def profile(self, deadline: float = math.inf) -> None:
+        """Time what is not timed yet, the costliest layers first, until ``time.monotonic`` reaches the deadline."""
+        self._deadline, groups = deadline, {}  # type: ignore[var-annotated]
+        if self._is_late():
+            return
+        for layer in self.graph.nodes:
+            offers = [offer for offer in self.catalog.offers[layer] if offer.routine is not Naive]
+            if layer not in self.timings and (keyed := {o: k for o in offers if (k := self._offer_key(o))}):
+                groups.setdefault(cache.key_of("timings", self._machine_key, *keyed.values()), []).append([*keyed])
+        costs = {key: len(equal) * self._guess(equal[0][0].layers[-1]) for key, equal in groups.items()}
+        total = sum(costs.values())
+        for done, key in enumerate(sorted(groups, key=lambda key: -costs[key])):
+            self.progress("Timing candidates", done, len(groups))
+            results = self._remembered(key, lambda: self._compete(groups[key][0], costs[key] > NEGLIGIBLE * total))
+            for offers in groups[key] if results else ():
+                made = [(offers[index].make(params), seconds) for index, params, seconds in results]
+                self.timings[offers[0].layers[-1]] = [(routine, seconds) for routine, seconds in made if routine]
+        self.progress("Timing candidates", len(groups), len(groups))
+        cache.trim()
+
+    def candidates(self, layer: Node) -> list[Priced]:
+        """The layer's timed candidates or, if it has none of its own, its estimated ones."""
+        timed = self.timings.get(layer, [])
+        return (
+            timed if any(len(routine.layers) == 1 for routine, _ in timed) else timed + estimated(self.catalog, layer)
+        )
+
+    def adapter_time(self, adapter: Adapter) -> float:
+        value = adapter.layer.output
+        key = cache.key_of("adapter", self._machine_key, self._value_key(value), adapter.reads[value])
+        if key not in self._adapters:
+            seconds = self._remembered(key, lambda: self._time_alone(adapter))
+            self._adapters[key] = seconds or adapter.estimate() or 0.0
+        return self._adapters[key]
+
+    def cleanup(self) -> None:
+        """Free the samples' intermediate values and the buffers used for timing."""
+        vars(self).pop("_arrays", None)
+        vars(self).pop("_bench", None)
+
+    @functools.cached_property
+    def _arrays(self) -> dict[Value, np.ndarray]:
+        return ops.trace_reference(self.graph, self.feeds[0])
+
+    @functools.cached_property
+    def _weight_bytes(self) -> int:
+        constants = {value: value.constant for layer in self.graph.nodes for value in layer.reads}
+        return sum(array.nbytes for array in constants.values() if array is not None)
+
+    @functools.cached_property
+    def _bench(self) -> Bench:
+        return Bench(self.machine, self._weight_bytes)
+
+    @functools.cached_property
+    def _machine_key(self) -> Hashable:
+        cpu = self.machine.cpu
+        return cpu, self.machine.threads, self._weight_bytes > cpu.l2 // 2, self._weight_bytes > cpu.l3 // 2
+
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def _guess(self, layer: Node) -> float:
+        return min(cost for _, cost in estimated(self.catalog, layer))
+
+    def _remembered(self, key: str, measure: Callable[[], Any]) -> Any:
+        if entry := cache.fetch(key):
+            return entry[0]
+        result = None if self._is_late() else measure()
+        if not self._is_late():
+            cache.store(key, result)
+        return result
+
+    def _time_alone(self, routine: Routine) -> float:
+        trial = Trial(self._bench, routine, self._arrays)
+        race([trial], 0)
+        return trial.time
+
+    def _compete(self, offers: Sequence[Offer], refine: bool) -> list[tuple[int, dict[str, Any], float]]:
+        """The offer, parameters and seconds of every candidate tried for one layer."""
+        entries = [(offer, routine) for offer in offers for routine in offer.defaults()]
+        owners = {Trial(self._bench, routine, self._arrays): offer for offer, routine in entries if not self._is_late()}
+        if not owners:
+            return []
+        race(list(owners), 0.003)
+        finalists: dict[Trial, tuple[Offer, list[tuple[Routine, float]]]] = {}
+        best: dict[Hashable, float] = {}
+        for trial, offer in sorted(owners.items(), key=lambda entry: entry[0].time):
+            rivals = (len(offer.layers), *trial.routine.reads.items(), *trial.routine.writes.items())
+            winner, losers = trial, []
+            if refine and trial.time <= PROMISING * best.setdefault(rivals, trial.time):
+                winner, losers = self._refine(offer, trial)
+            finalists[winner] = offer, losers
+        if refine:
+            race(list(finalists), 0.02)
+        return [
+            (offers.index(offer), dict(routine.params), ratio * winner.time)
+            for winner, (offer, losers) in finalists.items()
+            for routine, ratio in [(winner.routine, 1.0), *losers]
+        ]
+
+    def _refine(self, offer: Offer, best: Trial) -> tuple[Trial, list[tuple[Routine, float]]]:
+        """Vary one parameter at a time. Losers are returned with their times as multiples of the winner's."""
+        losers: list[tuple[Routine, float]] = []
+        for name, values in offer.recipe.items():
+            others = [offer.make({**best.routine.params, name: v}) for v in values if v != best.routine.params[name]]
+            wanted = [routine for routine in others if routine and name != "layout"]
+            if rivals := [Trial(self._bench, routine, self._arrays) for routine in wanted if not self._is_late()]:
+                race([best, *rivals], 0.01)
+                winner = min([best, *rivals], key=lambda trial: trial.time)
+                losers = [(routine, ratio * best.time / winner.time) for routine, ratio in losers]
+                losers += [
+                    (trial.routine, trial.time / winner.time) for trial in [best, *rivals] if trial is not winner
+                ]
+                best = winner
+        return best, losers
+
+    def _offer_key(self, offer: Offer) -> Hashable:
+        """What an offer's times depend on, or None if it withdraws on seeing the data."""
+        routine = offer.defaults()[0]
+        try:
+            data = routine.data_key(self._arrays) if type(routine).data_key is not Routine.data_key else None
+        except Refusal:
+            return None
+        layers = [
+            (layer.op, layer.attrs, layer.epilogue, [v and self._value_key(v) for v in (*layer.inputs, *layer.extras, *layer.outputs)])
+            for layer in offer.layers
+        ]  # fmt: skip
+        return repr((offer.routine.__module__, offer.routine.__qualname__, offer.recipe, offer.starts, layers, data))
+
+    def _value_key(self, value: Value) -> Hashable:
+        content = value.constant
+        is_small = content is not None and content.size <= SMALL_CONSTANT and content.ndim <= 1
+        sizes = [(str(size), self.machine.typical(size)) for size in value.dims]
+        return (
+            str(value.dtype),
+            sizes,
+            content is not None,
+            content.tolist() if content is not None and is_small else None,
+        )

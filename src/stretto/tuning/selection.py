@@ -1,0 +1,70 @@
+"""From costs for routines to the sequence of steps that is cheapest overall."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from stretto.graph import Node
+from stretto.plan import Step
+from stretto.routines.cpu.movement import Adapter
+from stretto.routines.layout import FIRST
+from stretto.routines.routine import Routine
+from stretto.tuning.catalog import Catalog
+from stretto.tuning.search import Choice, Conversion, search
+
+Priced = tuple[Routine, float]
+
+
+@dataclass(frozen=True)
+class Selection:
+    steps: list[Routine]
+    cost: float
+    proven: bool
+
+
+def select(
+    catalog: Catalog,
+    candidates: Callable[[Node], Iterable[Priced]],
+    adapter_cost: Callable[[Adapter], float] = lambda adapter: adapter.estimate() or 0.0,
+    solve: Callable = search,
+) -> Selection:
+    graph, machine = catalog.graph, catalog.machine
+    layers = [[_choice(*priced) for priced in candidates(layer)] for layer in graph.nodes]
+    given, wanted = dict.fromkeys(graph.inputs, FIRST), [(value, FIRST) for value in graph.outputs]
+    solution = solve(layers, given, wanted, lambda *conversion: adapter_cost(Adapter(*conversion, machine)))  # type: ignore[call-arg]
+    steps = [
+        Adapter(step.value, step.source, step.target, machine) if isinstance(step, Conversion) else step.payload  # type: ignore[arg-type]
+        for step in solution.steps
+    ]
+    return Selection(steps, solution.cost, solution.proven)
+
+
+def estimated(catalog: Catalog, layer: Node) -> list[Priced]:
+    """Each offer's first guess at its estimated cost. Those without one count only if nothing else is allowed."""
+    routines = [routine for offer in catalog.offers[layer] for routine in offer.defaults()]
+    priced = [(routine, cost) for routine in routines if (cost := routine.estimate()) is not None]
+    has_own = any(len(routine.layers) == 1 for routine, _ in priced)
+    return priced if has_own else [(routine, routine.busy_seconds()) for routine in routines]
+
+
+def describe(catalog: Catalog, routine: Routine) -> Step:
+    layers: Sequence[Node] = () if isinstance(routine, Adapter) else routine.layers
+    return Step(
+        layers=tuple(origin for layer in layers for origin in layer.origins),
+        op="+".join(op for layer in routine.layers for op in operators_of(layer)),
+        routine=str(routine.descriptor),
+        params=dict(routine.params),
+        numbers=tuple(catalog.numbers[layer] for layer in layers),
+        values=tuple(value.name for value in routine.writes),
+    )
+
+
+def operators_of(layer: Node) -> list[str]:
+    own = layer.attrs["formula"].ops if layer.op == "Map" else [layer.op]
+    return own + (layer.epilogue.ops if layer.epilogue else [])
+
+
+def _choice(routine: Routine, cost: float) -> Choice:
+    reads = tuple(pair for pair in routine.reads.items() if pair[0].constant is None)
+    return Choice(reads, tuple(routine.writes.items()), cost, routine, len(routine.layers))

@@ -1,0 +1,117 @@
+"""Timing one routine as a run will see it: inputs just written by all threads, weights as cold as the model's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stretto import system
+from stretto.codegen.control import loop
+from stretto.codegen.cpu import LINE
+from stretto.codegen.hardware import evict
+from stretto.codegen.memory import Variable
+from stretto.codegen.values import constant
+from stretto.graph import Node, Value, dims
+from stretto.routines.cpu.movement import Adapter
+from stretto.routines.forward import Forward
+from stretto.routines.layout import FIRST, nesting
+from stretto.routines.routine import Machine, Routine
+from stretto.runtime.executable import Executable, Frame
+from stretto.tuning.assembly import assemble
+
+LOSER = 1.25  # A candidate this many times slower than the best is not timed further.
+
+
+class Bench:
+    """Makes trials for one model, whose weights take ``weight_bytes``."""
+
+    def __init__(self, machine: Machine, weight_bytes: int) -> None:
+        self.machine = machine
+        self._is_cold = weight_bytes > machine.cpu.l3 // 2
+        self._displaces = weight_bytes > machine.cpu.l2 // 2
+        self._filler = system.allocate(machine.threads * machine.cpu.l2)
+        self._filler[:] = 1
+        self.arena = np.empty(0, np.uint8)
+        step = _Chill(machine)
+        self._chill = Frame(Executable(assemble([step], [*step.reads.items()], [], machine), machine.threads))
+
+    def chill(self, weights: np.ndarray) -> None:
+        """Push weights out of the cores' caches and, if the model does not fit there, out of the shared one."""
+        if self._displaces:
+            self._chill.run([weights if self._is_cold else weights[:1], self._filler])
+
+
+class Trial:
+    def __init__(self, bench: Bench, routine: Routine, arrays: Mapping[Value, np.ndarray]) -> None:
+        self.routine, self._bench, machine = routine, bench, bench.machine
+        feeds = [_Feed(value, layout, machine) for value, layout in routine.reads.items() if value.constant is None]
+        self._inputs = [feed.stored(arrays) for feed in feeds]
+        self._inputs.append(np.broadcast_to(np.uint8(0), tuple(max(1, n) for n in machine.sizes.values())))
+        inputs = [*(tensor for feed in feeds for tensor in feed.reads.items()), (Value("sizes"), FIRST)]
+        self._program = assemble([*feeds, routine], inputs, [], machine, symbols=list(machine.sizes))
+        self._frame = Frame(Executable(self._program, machine.threads), bench.arena)
+        self._own = np.array([stage.step == len(feeds) for stage in self._program.stages], bool)
+        self._frame.run(self._inputs)
+        bench.arena = self._frame.arena
+        self.samples: list[float] = []
+
+    def sample(self) -> None:
+        self._bench.chill(self._program.weights)
+        self.samples.append(float(self._frame.time(self._inputs)[self._own].sum()))
+
+    @property
+    def time(self) -> float:
+        """Disturbances only ever add time, so a low quantile is steadier than the median."""
+        return sorted(self.samples)[len(self.samples) // 4]
+
+
+def race(trials: Sequence[Trial], seconds: float) -> None:
+    """Time rivals in turns, so that drift falls on all alike, for about that long each."""
+    for trial in trials:
+        trial.samples = []
+    running = list(trials)
+    for turn in range(1, 41):
+        for trial in running:
+            trial.sample()
+        if turn >= 3:
+            best = min(trial.time for trial in running)
+            running = [trial for trial in running if trial.time <= LOSER * best]
+            if turn >= 7 and (turn * best > seconds or len(running) == 1):
+                break
+
+
+class _Feed(Adapter):
+    """Stands in for a value's producer."""
+
+    def __init__(self, value: Value, layout: str, machine: Machine) -> None:
+        super().__init__(value, layout, layout, machine)
+        self.source = replace(value, producer=None)
+        self.reads = {self.source: layout}
+
+    def stored(self, arrays: Mapping[Value, np.ndarray]) -> np.ndarray:
+        array = arrays[self.layer.output]
+        return np.require(array.transpose(nesting(array.ndim, self.reads[self.source])), requirements=["C", "A"])
+
+    def compile(self, forward: Forward) -> None:
+        value = self.layer.output
+        self.copy(forward, value, forward.writes[value].view, self.source, forward.reads[self.source].view)
+
+
+class _Chill(Routine):
+    def __init__(self, machine: Machine) -> None:
+        values = [Value(name, np.dtype(np.uint8), (dims.symbol(name),)) for name in ("weights", "filler")]
+        super().__init__([Node("Chill", [*values], [])], machine)
+        self.reads = dict.fromkeys(values, FIRST)
+
+    def compile(self, forward: Forward) -> None:
+        threads = self.machine.threads
+        with forward.kernel("chill", threads) as kernel:
+            weights, filler = map(kernel.read, self.reads)
+            for offset in loop(kernel.task * LINE, weights.shape[0], threads * LINE):
+                evict(weights.at(offset))
+            total, share = Variable(constant(0, "uint8")), filler.shape[0] // threads
+            for offset in loop(kernel.task * share, (kernel.task + 1) * share, LINE):
+                total.value += filler.data[offset]
+            kernel.scratch(1, "uint8")[0] = total.value
