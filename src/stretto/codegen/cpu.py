@@ -51,6 +51,11 @@ class Cpu:
         return self.triple.startswith("x86_64")
 
     @property
+    def has_adders(self) -> bool:
+        """Whether vector additions run beside the multiply-adds, on pipes of their own. This only steers guesses."""
+        return self.model.startswith("znver")
+
+    @property
     def has_masks(self) -> bool:
         """Whether loading or storing part of a vector costs no more than the whole."""
         return self.isa == "avx512"

@@ -39,7 +39,7 @@ class Bench:
 
     def chill(self, weights: np.ndarray) -> None:
         """Push weights out of the cores' caches and, if the model does not fit there, out of the shared one."""
-        if self._displaces:
+        if self._displaces and len(weights):
             self._chill.run([weights if self._is_cold else weights[:1], self._filler])
 
 

@@ -51,14 +51,11 @@ class Blocked(Routine):
 
     def init(self, params: Params) -> None:
         super().init(params)
-        self.tile = self.parse_tile(params["tile"])
+        self.tile = Tile.parse(params["tile"])
         height = params["height"]
         if isinstance(self.rows, int):
             height = ceil_div(self.rows, ceil_div(self.rows, height))
         self.height = round_up(height, self.tile.rows)
-
-    def parse_tile(self, text: str) -> Tile:
-        return Tile.parse(text)
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
         """Get a block's rows ready, under ``kernel.once_per(number)``, and say how to multiply them."""

@@ -29,19 +29,21 @@ class Tile:
 
     With ``fold`` 2 (``8x3f``) neighbouring lanes hold the even and the odd terms of one sum, so a register holds half
     as many columns: 24 columns fill three registers of 16 lanes, instead of leaving a quarter of two empty.
+    A ``paired`` tile (``6x3p``) takes two terms in one multiplication for two thirds of its rows; see ``paired.py``.
     """
 
     rows: int
     vectors: int
     fold: int = 1
+    paired: bool = False
 
     @staticmethod
     def parse(text: str) -> Tile:
-        rows, vectors = text.removesuffix("f").split("x")
-        return Tile(int(rows), int(vectors), 2 if text.endswith("f") else 1)
+        rows, vectors = text.rstrip("fp").split("x")
+        return Tile(int(rows), int(vectors), 2 if text.endswith("f") else 1, text.endswith("p"))
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.vectors}" + "f" * (self.fold - 1)
+        return f"{self.rows}x{self.vectors}" + "f" * (self.fold - 1) + "p" * self.paired
 
     def width(self, cpu: Cpu) -> int:
         return self.vectors * cpu.lanes // self.fold
@@ -58,7 +60,8 @@ class Tile:
         for row_count, height in ((rows // self.rows, self.rows), (1, rows % self.rows)):
             for count, width in ((columns // self.width(cpu), self.width(cpu)), (1, columns % self.width(cpu))):
                 if height and (vectors := ceil_div(width * self.fold, cpu.lanes)):
-                    step = max(height * vectors / 2, LATENCY) + 0.12 * (height + 1.5 * vectors)
+                    share = 2 / 3 if self.paired and cpu.has_adders else 1
+                    step = max(share * height * vectors / 2, LATENCY) + 0.12 * (height + 1.5 * vectors)
                     total += row_count * count * (depth / self.fold * step + height * vectors * self.fold + 12)
         return total
 
@@ -72,6 +75,10 @@ def ranked_tiles(cpu: Cpu, rows: int, depth: int, columns: int, count: int = 4, 
             # Beside the sums, registers hold a row of weights and a broadcast; one more keeps LLVM from spilling.
             tallest = min((cpu.registers - vectors - 1 - (cpu.registers > 16)) // vectors, 14, rows)
             shapes += [Tile(height, vectors, fold) for height in range(max(1, tallest - 2), tallest + 1)]
+    return best_tiles(shapes, cpu, rows, depth, columns, count)
+
+
+def best_tiles(shapes: list[Tile], cpu: Cpu, rows: int, depth: int, columns: int, count: int) -> list[str]:
     shapes.sort(key=lambda tile: tile.cycles(cpu, rows, depth, columns))
     best = {(tile.vectors, tile.fold): tile for tile in reversed(shapes)}
     limit = 1.25 * shapes[0].cycles(cpu, rows, depth, columns)
@@ -115,59 +122,87 @@ class Lookahead:
 
 
 class Sums:
-    """A tile of sums in registers, ``height`` rows by ``columns`` columns, which start from ``start(row, vector)``."""
+    """A tile of sums in registers, ``height`` rows by ``columns`` columns, folded or paired as ``tile`` says."""
 
-    def __init__(
-        self, height: int, columns: int, start: Callable[[int, int], Val] | None = None, fold: int = 1
-    ) -> None:
-        self.lanes, self.fold, self._start = current().cpu.lanes, fold, start
-        zero, vectors = constant(0, lanes=self.lanes), range(ceil_div(columns * fold, self.lanes))
-        first = start if start and fold == 1 else lambda r, v: zero
-        self._sums = [[Variable(first(r, v)) for v in vectors] for r in range(height)]
+    def __init__(self, height: int, columns: int, tile: Tile | None = None) -> None:
+        self.lanes = current().cpu.lanes
+        self.fold, self._paired = (tile.fold, tile.paired) if tile else (1, False)
+        zero, vectors = constant(0, lanes=self.lanes), ceil_div(columns * self.fold, self.lanes)
+        self.registers = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
+
+    def start(self, initial: Callable[[int, int], Val] | None) -> None:
+        """Start from ``initial(row, vector)`` instead of zero."""
+        for r, row in enumerate(self.registers if initial else ()):
+            for v, register in enumerate(row):
+                assert initial
+                value = initial(r, v // self.fold)
+                if self.fold > 1:  # Each number goes beside a zero.
+                    lanes = [self.lanes if i % 2 else (v % 2 * self.lanes + i) // 2 for i in range(self.lanes)]
+                    value = value.shuffle(lanes, constant(0, lanes=self.lanes))
+                register.value = value
 
     def add_products(
         self, left: Array, right: Array, depth: Index, columns: Index | None = None, ahead: Lookahead | None = None
     ) -> None:
         """Add ``left[row, k] · right[k, column]`` over k. Give ``columns`` if ``right`` ends inside the tile."""
         for first, terms in tiles(depth, self._unrolling(depth)):
-            sums = [[total.value for total in row] for row in self._sums]
+            sums = [[total.value for total in row] for row in self.registers]
             self._step(sums, left.starting_at(0, first), right.starting_at(first), terms, columns)
             if ahead:
                 ahead.advance(terms)
-            for variables, values in zip(self._sums, sums):
+            for variables, values in zip(self.registers, sums):
                 for variable, value in zip(variables, values):
                     variable.value = value
 
     def result(self) -> Grid:
-        sums = [[total.value for total in row] for row in self._sums]
+        sums = [[total.value for total in row] for row in self.registers]
         if self.fold == 1:
             return sums
         even, odd = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
         pairs = [zip(row[::2], [*row[1::2], row[-1]]) for row in sums]
-        sums = [[a.shuffle(even, b) + a.shuffle(odd, b) for a, b in row] for row in pairs]
-        start = self._start
-        return [[total + start(r, v) for v, total in enumerate(row)] for r, row in enumerate(sums)] if start else sums
+        return [[a.shuffle(even, b) + a.shuffle(odd, b) for a, b in row] for row in pairs]
 
     def _unrolling(self, depth: Index) -> Sequence[int]:
+        if self._paired:
+            return [2]
         if isinstance(depth, int) and depth < 2 * UNROLL:
             return [depth]
-        return (UNROLL if len(self._sums) * len(self._sums[0]) <= 16 else UNROLL // 2) * self.fold, self.fold
+        return (UNROLL if len(self.registers) * len(self.registers[0]) <= 16 else UNROLL // 2) * self.fold, self.fold
 
     def _step(self, sums: Grid, left: Array, right: Array, terms: int, columns: Index | None) -> None:
+        if self._paired:
+            for k in range(0, terms, 2):
+                self._paired_step(sums, left, right, k)
+            return
         for k in range(0, terms, self.fold):
             weights = self._weights(right, k, columns)
             for r, row in enumerate(sums):
                 x = self._broadcast(left.at(r, k))
                 row[:] = [fma(x, w, total) for w, total in zip(weights, row)]
 
+    def _paired_step(self, sums: Grid, left: Array, right: Array, k: int) -> None:
+        first, second = self._weights(right, k, None), self._weights(right, k + 1, None)
+        for r, row in enumerate(sums):
+            x0, x1 = self._broadcast(left.at(r, k)), self._broadcast(left.at(r, k + 1))
+            for v, (w0, w1) in enumerate(zip(first, second)):
+                if is_paired(r):
+                    row[v] = fma(x0 + w1, x1 + w0, row[v])
+                else:
+                    row[v] = fma(x1, w1, fma(x0, w0, row[v]))
+
     def _weights(self, right: Array, k: int, columns: Index | None) -> list[Val]:
-        starts = range(0, len(self._sums[0]) * self.lanes, self.lanes)
+        starts = range(0, len(self.registers[0]) * self.lanes, self.lanes)
         return [right.at(k, start).load(count=None if columns is None else columns - start) for start in starts]
 
     def _broadcast(self, element: Pointer) -> Val:
         if self.fold == 1:
             return element[0].splat(self.lanes)
         return element.load(2).bits_as("float64").splat(self.lanes // 2).bits_as("float32")
+
+
+def is_paired(row: int) -> bool:
+    """Pairing two rows in three keeps two adders and two multipliers equally busy."""
+    return row % 3 != 1
 
 
 def store_tile(sums: Grid, put: Put, columns: Index, instructions: int = 0) -> None:

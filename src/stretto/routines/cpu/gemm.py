@@ -1,39 +1,36 @@
-"""Linear layers and convolutions of every kind as a plain product with packed weights."""
+"""Linear layers and convolutions of every kind as products with packed weights: plain, paired or sparse."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+import math, os
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from stretto.codegen.control import either, loop, tiles
-from stretto.codegen.memory import Array, Pointer, choose
-from stretto.codegen.values import Index, equal
+from stretto.codegen.control import loop
+from stretto.codegen.memory import Array
+from stretto.codegen.values import Index
 from stretto.graph import Node, Value
-from stretto.graph.dims import ceil_div, round_up
+from stretto.graph.dims import ceil_div
 from stretto.routines.cpu.blocked import Block, Blocked, Multiply
-from stretto.routines.cpu.contraction import (
-    Grid,
-    Lookahead,
-    Sums,
-    pack_panels,
-    panel_at,
-    put_into,
-    ranked_tiles,
-    store_tile,
-)
-from stretto.routines.cpu.matrices import Matrices, matrices_of
+from stretto.routines.cpu.contraction import LATENCY, Grid, ranked_tiles, store_tile
+from stretto.routines.cpu.matrices import matrices_of
+from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
+from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
 from stretto.routines.cpu.rows import Sink, replaceable_extras
+from stretto.routines.cpu.sparse import DENSE, SparseProduct
 from stretto.routines.forward import Kernel
-from stretto.routines.routine import Params, Recipe, register
+from stretto.routines.routine import Params, Recipe, Refusal, register
 
 
-class MatrixRoutine(Blocked):
-    """A routine for any layer that ``Matrices`` can describe, with the elementwise layer before it if need be."""
+@register
+class Gemm(Blocked):
+    """Rows are read where they lie, or else gathered a block at a time, through the elementwise layer before this
+    one if that is covered too. The parameter ``depth`` is the number of terms that a pass over a block takes."""
 
+    name = "gemm"
     ops = ("Linear", "Conv", "ConvTranspose")
-    matrices: Matrices
+    product: type[Product] = Product
 
     @classmethod
     def covers(cls, layer: Node, only_reader: Mapping[Value, Node]) -> Iterable[Sequence[Node]]:
@@ -49,6 +46,25 @@ class MatrixRoutine(Blocked):
             self.rows, self.depth, self.columns = matrices.rows, matrices.depth, matrices.columns
         return matrices is not None
 
+    def params_recipe(self) -> Recipe | None:
+        if not self.describe() or not (tiles := self.tiles(rows := self.machine.typical(self.rows))):
+            return None
+        return {"tile": tiles, "height": self.heights(self.best_height(rows)), "depth": self.depths()}
+
+    def tiles(self, rows: int) -> list[str]:
+        return ranked_tiles(self.cpu, rows, self.depth, self.columns, foldable=True)
+
+    def best_height(self, rows: int) -> int:
+        """Small weights stay in cache while few rows pass. Large ones should be fetched once, for many rows."""
+        is_large = 4 * self.depth * self.columns > self.cpu.l2 // 2
+        height = self.cpu.l2 // (4 * min(self.depth, 1024)) if is_large else min(48, rows // self.machine.threads)
+        is_copied = self.product.rewrites_rows or not self.matrices.in_place
+        return min(height, self.cpu.l2 // (4 * self.depth)) if is_copied else height
+
+    def depths(self) -> list[int]:
+        parts = [n for n in range(64, self.depth, 8) if self.depth % n == 0] + [self.depth]
+        return list(dict.fromkeys(min(parts, key=lambda n: abs(math.log(n / wish))) for wish in (512, 128, 1024)))
+
     def init(self, params: Params) -> None:
         self.describe()
         super().init(params)
@@ -60,99 +76,107 @@ class MatrixRoutine(Blocked):
         pixels = math.prod(map(self.machine.typical, places.dims)) // len(self.matrices.w)
         return 2 * self.matrices.w.size * (self.machine.typical(self.rows) if self.layer.op == "Linear" else pixels)
 
-    def packed(self, kernel: Kernel, weights: np.ndarray, group: Index) -> Pointer:
-        """The start of a group's panels."""
-        panels = [pack_panels(matrix, self.tile, self.cpu) for matrix in weights]
-        return kernel.constant(np.stack(panels) if len(panels) > 1 else panels[0]) + group * len(panels[0])
-
-    def per_column(self, kernel: Kernel, numbers: np.ndarray, group: Index) -> Pointer:
-        """The start of a group's numbers, after which whole vectors can be loaded."""
-        padded = np.pad(numbers, [(0, 0), (0, -self.columns % self.cpu.lanes)]).astype(np.float32)
-        return kernel.constant(padded) + group * padded.shape[1]
-
-
-@register
-class Gemm(MatrixRoutine):
-    """Rows are read where they lie, or else gathered a block at a time. A panel is taken ``depth`` terms at a
-    time, while the next such part is prefetched."""
-
-    name = "gemm"
-
-    def params_recipe(self) -> Recipe | None:
-        if not self.describe():
-            return None
-        rows, is_large = self.machine.typical(self.rows), 4 * self.depth * self.columns > self.cpu.l2 // 2
-        # Small weights stay in cache while few rows pass. Large ones should be fetched once, for many rows.
-        height = self.cpu.l2 // (4 * min(self.depth, 1024)) if is_large else min(48, rows // self.machine.threads)
-        if not self.matrices.in_place:
-            height = min(height, self.cpu.l2 // (4 * self.depth))
-        return {
-            "tile": ranked_tiles(self.cpu, rows, self.depth, self.columns, foldable=True),
-            "height": self.heights(height),
-            "depth": self.depths(512),
-        }
-
-    def depths(self, best: int) -> list[int]:
-        """Parts that divide the depth evenly, near a guess."""
-        parts = [n for n in range(64, self.depth, 8) if self.depth % n == 0] + [self.depth]
-        return list(dict.fromkeys(min(parts, key=lambda n: abs(math.log(n / wish))) for wish in (best, 128, 1024)))
-
     def cycles(self) -> float:
+        passes = (not self.matrices.in_place) + 2 * self.product.rewrites_rows
         rows = self.groups * self.machine.typical(self.rows)
-        gathering = 0 if self.matrices.in_place else 1.5 * ceil_div(self.depth, self.cpu.lanes) + 20
-        return super().cycles() + rows * gathering
+        return self.multiplying_cycles() + passes * rows * (1.5 * ceil_div(self.depth, self.cpu.lanes) + 20)
+
+    def multiplying_cycles(self) -> float:
+        return super().cycles()
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
-        sink = Sink.of(kernel, self.layer, self.matrices.layout)
-        return self.multiplier(kernel, block, self._left(kernel, block, number), sink)
+        product, sink = self.make_product(kernel), Sink.of(kernel, self.layer, self.matrices.layout)
+        return self.multiplier(kernel, product, block, self._left(kernel, product, block, number), sink)
 
-    def multiplier(self, kernel: Kernel, block: Block, left: Array, sink: Sink) -> Multiply:
-        weights = self.packed(kernel, self.matrices.weights(), block.group)
-        bias = self.per_column(kernel, self.matrices.bias(), block.group)
-        lanes, part = self.cpu.lanes, self.params["depth"]
-        pitch = round_up(self.tile.width(self.cpu), lanes)
-        partial = Array(kernel.scratch(self.height * pitch), (pitch, 1)) if part < self.depth else None
-        is_resident = 4 * self.depth * self.columns <= self.cpu.l1
+    def make_product(self, kernel: Kernel) -> Product:
+        blocking = Blocking(self.tile, self.rows, self.height, self.params["depth"])
+        return self.product(kernel, self.matrices.weights(), self.matrices.bias(), blocking)
 
+    def multiplier(self, kernel: Kernel, product: Product, block: Block, left: Array, sink: Sink) -> Multiply:
         def multiply(column: Index, width: int) -> None:
-            panel = panel_at(weights + column * self.depth, self.tile, width)
-            size = part * round_up(width, lanes // self.tile.fold)
-            for k in loop(0, self.depth, part):
-                ahead = Lookahead(panel.at(k + part), size, part * self.height // self.tile.rows)
-                for row, height in tiles(block.count, self.tile.heights(self.rows)):
-                    starts = [bias + column] * height
-                    if partial:
-                        starts = [choose(equal(k, 0), bias + column, partial.at(row + r)) for r in range(height)]
-                    sums = Sums(height, width, lambda r, v: (starts[r] + v * lanes).load(), self.tile.fold)
-                    terms = left.starting_at(row, k), panel.starting_at(k), part
-                    sums.add_products(*terms, ahead=None if is_resident else ahead)
-                    result = sums.result()
-                    for is_last in either(equal(k + part, self.depth)):
-                        if is_last:
-                            self.finish(kernel, sink, result, block, row, column, width)
-                        elif partial:
-                            store_tile(result, put_into(partial.starting_at(row)), pitch)
+            def finish(row: Index, sums: Grid) -> None:
+                put = self.matrices.put_at(kernel, sink, block.group, block.first + row, column)
+                store_tile(sums, put, width, self.matrices.instructions)
+
+            product.multiply(left, block.count, Panel(block.group, column, width), finish)
 
         return multiply
 
-    def finish(
-        self, kernel: Kernel, sink: Sink, sums: Grid, block: Block, row: Index, column: Index, width: int
-    ) -> None:
-        put = self.matrices.put_at(kernel, sink, block.group, block.first + row, column)
-        store_tile(sums, put, width, self.matrices.instructions)
-
-    def _left(self, kernel: Kernel, block: Block, number: Index) -> Array:
+    def _left(self, kernel: Kernel, product: Product, block: Block, number: Index) -> Array:
         if self.matrices.in_place:
-            left = self.matrices.left(kernel)
-            return Array(left.at(block.group, block.first), left.strides[1:])
-        pitch = odd_pitch(self.depth)
-        gathered, gather = Array(kernel.scratch(self.height * pitch), (pitch, 1)), self.matrices.gatherer(kernel)
+            whole = self.matrices.left(kernel)
+            rows = Array(whole.at(block.group, block.first), whole.strides[1:])
+            if not product.rewrites_rows:
+                return rows
+        left = product.rows_buffer()
+        if not self.matrices.in_place:
+            rows = Array(kernel.scratch(odd_pitch(self.depth)), (0, 1)) if product.rewrites_rows else left
         with kernel.once_per(number):
+            product.begin_block()
             for row in loop(block.count):
-                gather(block.group, block.first + row, gathered.at(row))
-        return gathered
+                if not self.matrices.in_place:
+                    self.matrices.gatherer(kernel)(block.group, block.first + row, rows.at(row))
+                elif os.environ.get("PF"):
+                    for k in loop(0, self.depth, 16):
+                        rows.at(row + int(os.environ["PF"]), k).prefetch()
+                if product.rewrites_rows:
+                    product.take_row(block.group, row, rows.at(row), left)
+        return left
 
 
-def odd_pitch(count: int) -> int:
-    """Room for that many floats in an odd number of cache lines, so that rows fall into different sets."""
-    return (ceil_div(count, 16) | 1) * 16
+@register
+class PairedGemm(Gemm):
+    name = "paired"
+    level = "faster"
+    product = PairedProduct
+
+    def tiles(self, rows: int) -> list[str]:
+        is_large = self.depth >= 32 and self.depth * self.columns >= 4096 and self.layer.op != "ConvTranspose"
+        tiles = paired_tiles(self.cpu, rows, self.depth, self.columns) if is_large else []
+        return tiles if tiles and suits_pairing(self.matrices.w) else []
+
+
+@register
+class SparseGemm(Gemm):
+    """Its time depends on the data. Without samples, it expects half of a ReLU's results to be zero."""
+
+    name = "sparse"
+    product = SparseProduct
+
+    def tiles(self, rows: int) -> list[str]:
+        needed, w = ceil_div(self.columns, self.cpu.lanes), self.matrices.w
+        if self.groups > 1 or needed < LATENCY or self.depth < 32 or not np.isfinite([w.max(), w.min()]).all():
+            return []
+        limits = (16, 24, 8) if rows < 4 else (8, 12)
+        widths = (ceil_div(needed, ceil_div(needed, min(limit, self.cpu.registers - 4))) for limit in limits)
+        return list(dict.fromkeys(f"1x{width}" for width in widths))
+
+    def best_height(self, rows: int) -> int:
+        return max(48, min(self.cpu.l2 // (4 * self.depth), 128))
+
+    def depths(self) -> list[int]:
+        return [64, 32]
+
+    def data_key(self, arrays: Mapping[Value, np.ndarray]) -> Hashable:
+        x = arrays[self.matrices.x]
+        if (density := np.count_nonzero(x) / x.size) > DENSE:
+            raise Refusal("few of its inputs are zero")
+        return round(2 * math.log2(density + 0.05))
+
+    def multiplying_cycles(self) -> float:
+        panels, vectors = ceil_div(self.columns, self.tile.width(self.cpu)), self.tile.vectors
+        per_term = 0.5 * max(LATENCY, (vectors + 1) / 2) + 4 * vectors / self.params["depth"]
+        return self.machine.typical(self.rows) * panels * self.depth * per_term
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() // (2 if self.machine.typical(self.rows) == 1 else 1)
+
+    def estimate(self) -> float | None:
+        return super().estimate() if _is_rectified(self.matrices.x) else None
+
+
+def _is_rectified(value: Value) -> bool:
+    while (layer := value.producer) and not layer.epilogue and layer.op in ("MaxPool", "Reshape", "Flatten"):
+        value = layer.input(0)
+    formula = layer and (layer.epilogue or layer.attrs.get("formula"))
+    return bool(formula and formula.ops[-1:] == ["Relu"])

@@ -68,7 +68,8 @@ class Stem(LineRoutine):
             assert isinstance(count, int)
             panel = panel_at(weights + column * self.w[0].size, self.tile, count)
             for x, rows in tiles(kernel.size(outputs), self.tile.heights(outputs)):
-                sums = Sums(rows, count, lambda _, v: (biases + column + v * lanes).load())
+                sums = Sums(rows, count)
+                sums.start(lambda _, v: (biases + column + v * lanes).load())
                 for number in loop(channels * down):
                     windows = Array(padded + number * pitch, (shape.strides[1], shape.dilations[1]))
                     sums.add_products(windows.starting_at(x), panel.starting_at(number * across), across)

@@ -12,16 +12,17 @@ from functools import reduce
 
 import numpy as np
 
-from stretto.codegen.control import loop, tiles, vectors, when
+from stretto.codegen.control import loop, vectors, when
 from stretto.codegen.memory import Array, Pointer, choose, stack
 from stretto.codegen.values import Index, Val, maximum, minimum
 from stretto.graph import Node, Value
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import window
 from stretto.routines.cpu.blocked import Block, Blocked, Multiply
-from stretto.routines.cpu.contraction import Lookahead, Sums, pack_panels, panel_at, put_into, ranked_tiles, store_tile
+from stretto.routines.cpu.contraction import Grid, put_into, ranked_tiles, store_tile
 from stretto.routines.cpu.cook_toom import transform, transforms
-from stretto.routines.cpu.gemm import odd_pitch
+from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
+from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
 from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside, replaceable_extras, unravel
 from stretto.routines.forward import Kernel
 from stretto.routines.layout import LAST
@@ -66,10 +67,11 @@ class Winograd(Blocked):
         rows, weight_bytes = self.machine.typical(self.rows), 4 * self.points * self.depth * self.columns
         # Weights that do not stay in cache are streamed once for each block, so blocks should then be tall.
         height = 12 if weight_bytes < self.cpu.l2 else 24 if weight_bytes < 4 * self.cpu.l2 else 64
-        return {
-            "tile": ranked_tiles(self.cpu, rows, self.depth, self.columns, count=3, foldable=True),
-            "height": self.heights(height, least=6),
-        }
+        sizes = self.cpu, rows, self.depth, self.columns
+        plain, is_wide = ranked_tiles(*sizes, count=2, foldable=True), self.columns >= 6 * self.cpu.lanes
+        paired = paired_tiles(*sizes, count=2) if is_wide and self.depth >= 64 and suits_pairing(self.w) else []
+        tiles = paired + plain[:1] if paired and self.cpu.has_adders else plain + paired[:1]
+        return {"tile": tiles, "height": self.heights(height, least=6)}
 
     def init(self, params: Params) -> None:
         self.describe()
@@ -96,25 +98,28 @@ class Winograd(Blocked):
             step = odd_pitch(self.height * pitch)
             return Array(kernel.scratch(self.points * step), (step, pitch, 1))
 
+        def at_point(array: Array, point: Index) -> Array:
+            return Array(array.at(point), array.strides[1:])
+
         inputs, products = by_point(odd_pitch(self.depth)), by_point(self.tile.width(self.cpu))
-        weights, sink = kernel.constant(self._packed_weights()), Sink.of(kernel, self.layer, LAST)
-        bias = np.zeros(round_up(self.columns, self.cpu.lanes), np.float32)
-        bias[: self.columns] = given.constant if (given := self.conv.optional(2)) else 0
-        biases = kernel.constant(bias)
+        blocking = Blocking(self.tile, self.rows, self.height, self.depth)
+        product = (PairedProduct if self.tile.paired else Product)(kernel, self._transformed_weights(), None, blocking)
+        bias, sink = self.conv.optional(2), Sink.of(kernel, self.layer, LAST)
+        biases = product.table(np.broadcast_to(bias.constant if bias else 0, (1, self.columns))).data
         with kernel.once_per(number):
+            product.begin_block()
             for row in loop(block.count):
                 self._transform_input(kernel, block.first + row, inputs.starting_at(0, row))
+                for point in loop(self.points) if product.rewrites_rows else ():
+                    product.take_row(point, row, inputs.at(point, row), at_point(inputs, point))
 
         def multiply(column: Index, width: int) -> None:
-            size = self.depth * round_up(width, self.cpu.lanes // self.tile.fold)
             for point in loop(self.points):
-                panel = panel_at(weights + column * self.points * self.depth + point * size, self.tile, width)
-                ahead = Lookahead(panel.data + size, size, self.depth * self.height // self.tile.rows)
-                for row, height in tiles(block.count, self.tile.heights(self.rows)):
-                    sums = Sums(height, width, fold=self.tile.fold)
-                    sums.add_products(Array(inputs.at(point, row), inputs.strides[1:]), panel, self.depth, ahead=ahead)
-                    target = Array(products.at(point, row), products.strides[1:])
-                    store_tile(sums.result(), put_into(target), products.strides[1])
+
+                def keep(row: Index, sums: Grid) -> None:
+                    store_tile(sums, put_into(at_point(products, point).starting_at(row)), product.pitch)
+
+                product.multiply(at_point(inputs, point), block.count, Panel(point, column, width), keep)
             for row in loop(block.count):
                 for channel, count in vectors(width):
                     patch = self._transform_output(products.starting_at(0, row, channel), biases + column + channel)
@@ -122,11 +127,10 @@ class Winograd(Blocked):
 
         return multiply
 
-    def _packed_weights(self) -> np.ndarray:
+    def _transformed_weights(self) -> np.ndarray:
         matrix = transforms(self.size, 3).weights
         taps = np.ascontiguousarray(self.w.reshape(self.columns, self.depth, 9).T).reshape(9, -1)
-        points = np.kron(matrix, matrix).astype(np.float32) @ taps
-        return pack_panels(points.reshape(self.points, self.depth, self.columns), self.tile, self.cpu)
+        return (np.kron(matrix, matrix).astype(np.float32) @ taps).reshape(self.points, self.depth, self.columns)
 
     def _transform_input(self, kernel: Kernel, patch: Index, target: Array) -> None:
         x, matrix, side = kernel.read(self.conv.input(0)), transforms(self.size, 3).inputs, range(self.side)

@@ -1,0 +1,120 @@
+"""A block of rows times panels of packed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from stretto.codegen.control import either, loop, tiles
+from stretto.codegen.memory import Array, Pointer
+from stretto.codegen.values import Index, Val, equal
+from stretto.graph import Dim
+from stretto.graph.dims import ceil_div, round_up
+from stretto.routines.cpu.contraction import Grid, Lookahead, Sums, Tile, pack_panels, panel_at, put_into, store_tile
+from stretto.routines.forward import Kernel
+
+Finish = Callable[[Index, Grid], None]
+"""Takes a finished tile, and its first row's number within the block."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """All ``rows`` are taken ``height`` at a time, and the terms of a sum ``part`` at a time."""
+
+    tile: Tile
+    rows: Dim
+    height: int
+    part: int
+
+
+@dataclass(frozen=True)
+class Panel:
+    """``width`` columns from ``column`` on, of one of the weight matrices."""
+
+    matrix: Index
+    column: Index
+    width: int
+
+
+class Product:
+    """The plain product with weights ``[matrices, depth, columns]``. While one part of a panel is in use, the next
+    is prefetched."""
+
+    rewrites_rows = False
+    """Whether each row must pass through ``take_row``."""
+
+    def __init__(self, kernel: Kernel, weights: np.ndarray, bias: np.ndarray | None, blocking: Blocking) -> None:
+        self.kernel, self.cpu, self.blocking, self.tile = kernel, kernel.function.cpu, blocking, blocking.tile
+        self.matrices, self.depth, self.columns = weights.shape
+        self.weights = kernel.constant(pack_panels(weights, self.tile, self.cpu))
+        self.bias = None if bias is None else self.table(bias)
+        self.pitch = round_up(self.tile.width(self.cpu), self.cpu.lanes)
+        self.partial = self.scratch_rows(self.pitch) if blocking.part < self.depth else None
+
+    def table(self, numbers: np.ndarray) -> Array:
+        """Constants by matrix and by column or term, padded so that whole vectors can be loaded."""
+        padded = np.pad(numbers, [(0, 0), (0, -numbers.shape[1] % self.cpu.lanes)]).astype(np.float32)
+        return Array(self.kernel.constant(padded), (padded.shape[1], 1))
+
+    def scratch_rows(self, pitch: int) -> Array:
+        return Array(self.kernel.scratch(self.blocking.height * pitch), (pitch, 1))
+
+    def rows_buffer(self) -> Array:
+        """Room for a block's left matrix."""
+        return self.scratch_rows(odd_pitch(self.depth))
+
+    def begin_block(self) -> None:
+        """Called before a block's rows are taken."""
+
+    def take_row(self, matrix: Index, row: Index, source: Pointer, left: Array) -> None:
+        """Put a row into ``left`` in the form that ``multiply`` wants. It may lie there already."""
+        raise NotImplementedError
+
+    def panel(self, panel: Panel) -> Array:
+        size = self.depth * round_up(panel.width, self.cpu.lanes // self.tile.fold)
+        start = self.weights + panel.column * (self.matrices * self.depth) + panel.matrix * size
+        return panel_at(start, self.tile, panel.width)
+
+    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish) -> None:
+        weights, part, tile = self.panel(panel), self.blocking.part, self.tile
+        size = part * round_up(panel.width, self.cpu.lanes // tile.fold)
+        is_resident = 4 * self.matrices * self.depth * self.columns <= self.cpu.l1
+        for k in loop(0, self.depth, part):
+            ahead = Lookahead(weights.at(k + part), size, part * ceil_div(self.blocking.height, tile.rows))
+            for row, height in tiles(count, tile.heights(self.blocking.rows)):
+                sums = Sums(height, panel.width, tile)
+                for is_first in either(equal(k, 0)):
+                    sums.start(self.start(panel, row) if is_first else self.resume(row))
+                terms = self.terms(left, row, k), weights.starting_at(k), part
+                sums.add_products(*terms, ahead=None if is_resident else ahead)
+                self.hand_on(sums, panel, row, equal(k + part, self.depth), finish)
+
+    def terms(self, left: Array, row: Index, k: Index) -> Array:
+        return left.starting_at(row, k)
+
+    def start(self, panel: Panel, row: Index) -> Callable[[int, int], Val] | None:
+        """What the sums of a tile start from, if not zero."""
+        bias = self.bias and self.bias.at(panel.matrix, panel.column)
+        return bias and (lambda r, v: (bias + v * self.cpu.lanes).load())
+
+    def resume(self, row: Index) -> Callable[[int, int], Val]:
+        assert self.partial
+        earlier = self.partial.starting_at(row)
+        return lambda r, v: earlier.at(r, v * self.cpu.lanes).load()
+
+    def hand_on(self, sums: Sums, panel: Panel, row: Index, is_complete: bool | Val, finish: Finish) -> None:
+        for is_last in either(is_complete):
+            if is_last:
+                finish(row, self.complete(sums, panel, row))
+            elif self.partial:
+                store_tile(sums.result(), put_into(self.partial.starting_at(row)), self.pitch)
+
+    def complete(self, sums: Sums, panel: Panel, row: Index) -> Grid:
+        return sums.result()
+
+
+def odd_pitch(count: int) -> int:
+    """Room for that many floats in an odd number of cache lines, so that rows fall into different sets."""
+    return (ceil_div(count, 16) | 1) * 16

@@ -1,0 +1,108 @@
+"""A product that skips zero activations, which is exact for finite weights.
+
+One row at a time meets a part of a panel that stays in the first-level cache, and a word of bits says which of the
+row's terms are not zero. Weights that no row of the block needs are not even fetched.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+import numpy as np
+
+from stretto.codegen.control import blocks, either, loop, repeat_while, vectors
+from stretto.codegen.cpu import LINE
+from stretto.codegen.hardware import count_bits, lowest_bit
+from stretto.codegen.memory import Array, Pointer, Variable
+from stretto.codegen.values import Index, Val, as_value, equal, where
+from stretto.graph.dims import ceil_div
+from stretto.routines.cpu.contraction import Sums, Tile
+from stretto.routines.cpu.product import Blocking, Finish, Panel, Product
+from stretto.routines.forward import Kernel
+
+DENSE = 0.8  # Above this share of non-zero terms, a block is multiplied in full.
+
+
+class SparseProduct(Product):
+    """For one weight matrix. Rows are stored part by part, so that a pass over a block reads consecutive memory."""
+
+    rewrites_rows = True
+
+    def __init__(self, kernel: Kernel, weights: np.ndarray, bias: np.ndarray | None, blocking: Blocking) -> None:
+        cpu, vector_count = kernel.function.cpu, blocking.tile.vectors
+        dense_rows = min(max(1, (cpu.registers - 1) // vector_count - 1), blocking.height)
+        super().__init__(kernel, weights, bias, replace(blocking, tile=Tile(dense_rows, vector_count)))
+        self.part, self.parts = blocking.part, ceil_div(self.depth, blocking.part)
+        self.masks = Array(kernel.scratch(self.parts * blocking.height, "int64"), (blocking.height, 1))
+        self.needed = kernel.scratch(self.parts, "int64")
+        self.nonzeros = kernel.scratch(1, "int64")
+
+    def rows_buffer(self) -> Array:
+        step = self.blocking.height * self.part + self.cpu.lanes
+        return Array(self.kernel.scratch(self.parts * step), (self.part, 1, step))
+
+    def terms(self, left: Array, row: Index, k: Index) -> Array:
+        return left.starting_at(row, 0, k // self.part)
+
+    def begin_block(self) -> None:
+        self.nonzeros[0] = 0
+        for part in loop(self.parts):
+            self.needed[part] = 0
+
+    def take_row(self, matrix: Index, row: Index, source: Pointer, left: Array) -> None:
+        nonzeros = Variable(self.nonzeros[0])
+        for first, length in blocks(self.depth, self.part):
+            mask, target, part = as_value(0), self.terms(left, row, first).data, first // self.part
+            for k, count in vectors(length, unroll=self.part // self.cpu.lanes):
+                x = (source + first + k).load(count=count)
+                (target + k).store(x)
+                mask |= x.differs(0.0).lane_bits() << k
+            self.masks.at(part, row).store(mask)
+            self.needed[part] |= mask
+            nonzeros.value += count_bits(mask)
+        self.nonzeros[0] = nonzeros.value
+
+    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish) -> None:
+        can_switch = self.tile.rows > 1 and self.depth % self.part == 0
+        for is_dense in either(can_switch and self.nonzeros[0] > count * int(DENSE * self.depth)):
+            if is_dense:
+                super().multiply(left, count, panel, finish)
+            else:
+                self._skip_zeros(left, count, panel, finish)
+
+    def _skip_zeros(self, left: Array, count: Index, panel: Panel, finish: Finish) -> None:
+        weights, height = self.panel(panel), self.blocking.height
+        for part in loop(self.parts):
+            k, is_last = part * self.part, equal(part, self.parts - 1)
+            following = Array(weights.at(where(is_last, self.depth, k + self.part)), weights.strides)
+            unfetched = Variable(self.needed[where(is_last, 0, part + 1)])
+            for row in loop(count):
+                self._prefetch(following, panel.width, unfetched, ceil_div(self.part, height))
+                sums, terms = Sums(1, panel.width), self.terms(left, row, k)
+                for is_first in either(equal(part, 0)):
+                    sums.start(self.start(panel, row) if is_first else self.resume(row))
+                if os.environ.get("SQ") and self.partial:
+                    for n in range(0, panel.width, 16):
+                        self.partial.at(row + 2, n).prefetch(level=1)
+                for n in range(0, self.part, 16):
+                    terms.at(int(os.environ.get("SD",2)), n).prefetch(level=1)
+                remaining, right = Variable(self.masks.at(part, row)[0]), weights.starting_at(k)
+                with repeat_while(lambda: remaining.value.differs(0)):
+                    term = _take_lowest(remaining)
+                    sums.add_products(terms.starting_at(0, term), right.starting_at(term), 1)
+                self.hand_on(sums, panel, row, is_last, finish)
+
+    def _prefetch(self, weights: Array, width: int, unfetched: Variable, most: int) -> None:
+        left = Variable(most)
+        with repeat_while(lambda: unfetched.value.differs(0) & (left.value > 0)):
+            line = weights.at(_take_lowest(unfetched))
+            for column in range(0, width, LINE // 4):
+                (line + column).prefetch()
+            left.value -= 1
+
+
+def _take_lowest(bits: Variable) -> Val:
+    position = lowest_bit(bits.value)
+    bits.value &= bits.value - 1
+    return position
