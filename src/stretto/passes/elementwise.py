@@ -74,6 +74,7 @@ def fuse_epilogues(edit: Editor) -> Rewrite:
             for value in node.reads
             if (layer := edit.private_producer(value, *_TAKES_EPILOGUE))
             if is_float32(value) and is_float32(node.output) and covers([value.dims], node.output.dims)
+            if layer.op not in ("Spread", "Resize") or value.dims[1:2] not in [(1,), (2,), (3,)]  # Lanes would idle.
         ]
         if not layers:
             return None

@@ -81,7 +81,7 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     run("folding into readers", *_TIDY, affine.fold_into_readers)
     run("saving arithmetic", *_TIDY, *_SAVE_ARITHMETIC)
     run("moving means", *_TIDY, merging.average_before_widening, merging.merge_convolutions)
-    run("splitting convolutions", *_TIDY, upsampling.convolve_before_upsampling)
+    run("splitting convolutions", *_TIDY, upsampling.convolve_before_upsampling, upsampling.spread_cells)
     run("merging projections", *_TIDY, attention.merge_projections, folding.common_subexpressions())
     run("elementwise fusion", elementwise.fuse_elementwise(edit))
     run("epilogue fusion", elementwise.fuse_epilogues(edit))

@@ -19,6 +19,7 @@ from stretto.ops.windows import window
 from stretto.passes.editor import Editor, rewrites
 from stretto.passes.queries import is_sized, pads_of, parameters, producer_of
 
+_FEW_CHANNELS = 63
 _MIN_SAVING = 1.75  # Upsampling by 4 saves 16/9, which just pays for writing and adding a separate result.
 
 
@@ -45,6 +46,26 @@ def convolve_before_upsampling(edit: Editor, node: Node) -> Value | None:
         share = np.concatenate([weights[i] for i in kept], axis=1)
         terms.append(edit.clone(node, [rest, edit.constant(share), edit.constant(bias)]))
     return reduce(lambda total, term: edit.add("Add", total, term), terms)
+
+
+@rewrites("ConvTranspose")
+def spread_cells(edit: Editor, node: Node) -> Value | None:
+    """A ConvTranspose whose windows do not overlap is a 1×1 Conv with channels for each pixel of a window.
+
+    That fills vectors where the result's own channels are few.
+    """
+    if not is_sized(node) or not (own := parameters(node)) or node.attrs["group"] != 1 or own[0].ndim != 4:
+        return None
+    (weights, bias), geometry = own, window(node)
+    cells = tuple(size * factor for size, factor in zip(node.input(0).dims[2:], geometry.strides))
+    is_tiling = geometry.extents == geometry.kernel == geometry.strides and geometry.pads_begin == (0, 0)
+    if not is_tiling or cells != node.output.dims[2:] or weights.shape[1] > _FEW_CHANNELS:
+        return None
+    stacked = weights.transpose(2, 3, 1, 0).reshape(-1, len(weights), 1, 1)
+    constants = (edit.constant(array, np.float32) for array in (stacked, np.tile(bias, math.prod(geometry.kernel))))
+    wide = edit.add("Conv", node.input(0), *constants, group=1)
+    classes = tuple(tuple(range(factor)) for factor in geometry.strides)
+    return edit.add("Spread", wide, domain=FUSED, factor=geometry.strides, classes=classes)
 
 
 def _is_plain_3x3(conv: Node) -> bool:

@@ -92,10 +92,14 @@ class Kernel:
             return (Pointer.from_word(root, "uint8") + operand[1]).as_type(dtype)
 
     @contextmanager
-    def once_per(self, key: Index) -> Iterator[None]:
-        """Skip the body if this thread's last task had the same key, so that tasks can share what is in scratch."""
-        with when(self._context[Context.MEMO].differs(key)):
-            self._context[Context.MEMO] = key
+    def once_per(self, key: Index, leaves: Index | None = None) -> Iterator[None]:
+        """Skip the body if this thread's last task left that key, so that tasks can share what is in scratch.
+
+        This task leaves the same key, unless another is given.
+        """
+        left = self._context[Context.MEMO]
+        self._context[Context.MEMO] = key if leaves is None else leaves
+        with when(left.differs(key)):
             yield
 
     def _array(self, value: Value, place: Place, view: View | None) -> Array:

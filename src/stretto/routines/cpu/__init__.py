@@ -2,6 +2,7 @@
 
 from stretto.routines.cpu import (  # noqa: F401
     attention,
+    chain,
     depthwise,
     elementwise,
     gather,

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from stretto.codegen.control import loop, tiles
-from stretto.codegen.cpu import LINE, Cpu
+from stretto.codegen.cpu import Cpu
 from stretto.codegen.function import current
 from stretto.codegen.memory import Array, Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, constant, fma, minimum
 from stretto.graph import Dim
 from stretto.graph.dims import ceil_div, round_up
+from stretto.routines.cpu.lookahead import Lookahead
 from stretto.routines.cpu.rows import Put
 
 UNROLL = 4
+MOST_SUMS = 25  # More gain nothing, and LLVM may spill them.
 LATENCY = 4  # Cycles until an accumulator can take its next product.
 MOST_INLINE_INSTRUCTIONS = 14  # A longer epilogue runs in a loop, or it would push the sums out of their registers.
 
@@ -48,6 +50,9 @@ class Tile:
     def width(self, cpu: Cpu) -> int:
         return self.vectors * cpu.lanes // self.fold
 
+    def count(self, cpu: Cpu, rows: int, columns: int) -> int:
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.width(cpu))
+
     def heights(self, rows: Dim) -> list[int]:
         """The tile's height, then those of the lower tiles that cover what is left of ``rows``."""
         if isinstance(rows, int):
@@ -66,14 +71,18 @@ class Tile:
         return total
 
 
-def ranked_tiles(cpu: Cpu, rows: int, depth: int, columns: int, count: int = 4, foldable: bool = False) -> list[str]:
-    """The likeliest tiles for a product of this size, best first."""
+def ranked_tiles(
+    cpu: Cpu, rows: int, depth: int, columns: int, count: int = 4, foldable: bool = False, spare: int = 0
+) -> list[str]:
+    """The likeliest tiles for a product of this size, best first. A kernel that does more than multiply should
+    leave some ``spare`` registers, where LLVM keeps its other constants."""
     shapes = []
     for fold in (1, 2) if foldable and depth % 2 == 0 else (1,):
         needed = ceil_div(columns * fold, cpu.lanes)
         for vectors in [needed] if fold > 1 else range(1, min(needed, cpu.registers // 4) + 1):
-            # Beside the sums, registers hold a row of weights and a broadcast; one more keeps LLVM from spilling.
-            tallest = min((cpu.registers - vectors - 1 - (cpu.registers > 16)) // vectors, 14, rows)
+            # Beside the sums, registers hold a row of weights and a broadcast.
+            free = cpu.registers - vectors - 1 - spare
+            tallest = min(min(free, MOST_SUMS) // vectors, 14, rows)
             shapes += [Tile(height, vectors, fold) for height in range(max(1, tallest - 2), tallest + 1)]
     return best_tiles(shapes, cpu, rows, depth, columns, count)
 
@@ -107,20 +116,6 @@ def panel_at(data: Pointer, tile: Tile, columns: int) -> Array:
     return Array(data, (round_up(columns, current().cpu.lanes // tile.fold), 1))
 
 
-class Lookahead:
-    """Prefetches ``elements`` from ``start`` on, evenly over ``terms`` terms of the sums that it is passed to."""
-
-    def __init__(self, start: Pointer, elements: int, terms: int) -> None:
-        self._next, self._bytes_per_term = Variable(start.word()), 4 * elements / terms
-
-    def advance(self, terms: int) -> None:
-        distance = int(np.ceil(self._bytes_per_term * terms))
-        position = Pointer.from_word(self._next.value, "uint8")
-        for offset in range(0, distance, LINE):
-            (position + offset).prefetch()
-        self._next.value += distance
-
-
 class Sums:
     """A tile of sums in registers, ``height`` rows by ``columns`` columns, folded or paired as ``tile`` says."""
 
@@ -142,14 +137,14 @@ class Sums:
                 register.value = value
 
     def add_products(
-        self, left: Array, right: Array, depth: Index, columns: Index | None = None, ahead: Lookahead | None = None
+        self, left: Array, right: Array, depth: Index, columns: Index | None = None, ahead: Sequence[Lookahead] = ()
     ) -> None:
         """Add ``left[row, k] · right[k, column]`` over k. Give ``columns`` if ``right`` ends inside the tile."""
         for first, terms in tiles(depth, self._unrolling(depth)):
             sums = [[total.value for total in row] for row in self.registers]
             self._step(sums, left.starting_at(0, first), right.starting_at(first), terms, columns)
-            if ahead:
-                ahead.advance(terms)
+            for lookahead in ahead:
+                lookahead.advance(terms)
             for variables, values in zip(self.registers, sums):
                 for variable, value in zip(variables, values):
                     variable.value = value

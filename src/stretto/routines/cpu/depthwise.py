@@ -11,12 +11,12 @@ from stretto.codegen.control import loop, vectors
 from stretto.codegen.memory import Variable, choose
 from stretto.codegen.values import Index, Val, as_value, constant, fma
 from stretto.graph.dims import ceil_div, product, round_up
-from stretto.ops.windows import Window, window
+from stretto.ops.windows import window
 from stretto.routines.cpu.functions import larger
-from stretto.routines.cpu.lines import Line, LineRoutine, Source, is_image, spans, taps_inside
+from stretto.routines.cpu.lines import Line, Source, WindowRoutine, is_image, spans, taps_inside
 from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside
 from stretto.routines.forward import Kernel
-from stretto.routines.routine import Params, Recipe, register
+from stretto.routines.routine import Recipe, register
 
 WIDEST_WINDOW = 32  # Taps across a line are unrolled.
 
@@ -24,11 +24,10 @@ Combine = Callable[[Val, Val, int], Val]
 """The new total, from the old one, an input, and its tap across the line."""
 
 
-class Sliding(LineRoutine):
+class Sliding(WindowRoutine):
     """One vector of channels at a time, ``span`` neighbouring outputs are held in registers and share their loads."""
 
     padding = 0.0
-    window: Window
 
     def params_recipe(self) -> Recipe | None:
         if not (is_float_layer(self.layer) and is_image(self.layer.output) and self.suits()):
@@ -44,12 +43,12 @@ class Sliding(LineRoutine):
         recipe: Recipe = {"span": list(dict.fromkeys(lengths)), "parts": list(dict.fromkeys([1, *cuts]))}
         return recipe if taps <= WIDEST_WINDOW else None
 
-    def init(self, params: Params) -> None:
-        super().init(params)
-        self.window = window(self.layer)
-
     def operations(self) -> int:
         return 2 * math.prod(self.window.kernel) * self.machine.typical(product(self.layer.output.dims))
+
+    def work_per_line(self) -> float:
+        _, channels, _, width = map(self.machine.typical, self.layer.output.dims)
+        return width * ceil_div(channels, self.cpu.lanes) * self.window.kernel[0]
 
     def suits(self) -> bool:
         return True
@@ -63,8 +62,8 @@ class Sliding(LineRoutine):
 
     def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
         shape, (height, width) = self.window, kernel.sizes(self.layer.input(0).dims[2:])
-        (pad_top, pad_left), outputs = kernel.sizes(shape.pads_begin), kernel.size(self.layer.output.dims[3])
-        top, begin = line.y * shape.strides[0] - pad_top, self.begin(kernel)
+        pad_left, outputs = kernel.size(shape.pads_begin[1]), kernel.size(self.layer.output.dims[3])
+        (top, _), begin = self.lines_read(kernel, line.y), self.begin(kernel)
         first_tap, stop_tap = taps_inside(shape, 0, top, height)
         padding = kernel.constant(np.full(self.cpu.lanes, self.padding, np.float32))
         for x, length, at_edge in spans(shape, pad_left, width, outputs, self.params["span"]):
@@ -89,6 +88,8 @@ class Sliding(LineRoutine):
                         value = pixel.load(count=count)
                         for output, tap in uses[column]:
                             values[output] = combine(values[output], value, tap)
+                    for lookahead in line.ahead:
+                        lookahead.advance(length)
                     for total, value in zip(totals, values):
                         total.value = value
                 put = sink.at(self.first_pixel(kernel, line) + x, channel)

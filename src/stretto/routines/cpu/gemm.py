@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math, os
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -14,10 +14,11 @@ from stretto.graph import Node, Value
 from stretto.graph.dims import ceil_div
 from stretto.routines.cpu.blocked import Block, Blocked, Multiply
 from stretto.routines.cpu.contraction import LATENCY, Grid, ranked_tiles, store_tile
+from stretto.routines.cpu.lookahead import Lookahead, Region
 from stretto.routines.cpu.matrices import matrices_of
 from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
 from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
-from stretto.routines.cpu.rows import Sink, replaceable_extras
+from stretto.routines.cpu.rows import Rows, Sink, replaceable_extras
 from stretto.routines.cpu.sparse import DENSE, SparseProduct
 from stretto.routines.forward import Kernel
 from stretto.routines.routine import Params, Recipe, Refusal, register
@@ -94,13 +95,27 @@ class Gemm(Blocked):
 
     def multiplier(self, kernel: Kernel, product: Product, block: Block, left: Array, sink: Sink) -> Multiply:
         def multiply(column: Index, width: int) -> None:
+            ahead = self._lookahead(kernel, product, block, sink, column, width)
+
             def finish(row: Index, sums: Grid) -> None:
                 put = self.matrices.put_at(kernel, sink, block.group, block.first + row, column)
                 store_tile(sums, put, width, self.matrices.instructions)
 
-            product.multiply(left, block.count, Panel(block.group, column, width), finish)
+            product.multiply(left, block.count, Panel(block.group, column, width), finish, [ahead])
 
         return multiply
+
+    def _lookahead(self, kernel: Kernel, product: Product, block: Block, sink: Sink, column: Index, width: int) -> Lookahead:
+        """Each panel fetches its share of the next block's rows, in tensors that do not fit the core's cache."""
+        rows, regions = self.machine.typical(self.rows), []
+        tensors = [(sink.target, self.columns), *((extra, self.columns) for extra in sink.extras)]
+        if self.matrices.in_place:
+            tensors.append((Rows.read(kernel, self.matrices.x, self.matrices.layout), self.depth))
+        for tensor, size in tensors if self.groups == 1 and rows >= 2 * self.height * self.machine.threads else ():
+            if 4 * rows * size >= self.cpu.l2 and tensor.outer.strides == [size] and self.layer.op != "ConvTranspose":
+                start = tensor.outer.at(block.first + self.height) + column * (self.height * size) // self.columns
+                regions.append(Region(start, self.height * size * width / self.columns))
+        return Lookahead(regions, self.depth * self.height / product.tile.rows)
 
     def _left(self, kernel: Kernel, product: Product, block: Block, number: Index) -> Array:
         if self.matrices.in_place:
@@ -116,9 +131,6 @@ class Gemm(Blocked):
             for row in loop(block.count):
                 if not self.matrices.in_place:
                     self.matrices.gatherer(kernel)(block.group, block.first + row, rows.at(row))
-                elif os.environ.get("PF"):
-                    for k in loop(0, self.depth, 16):
-                        rows.at(row + int(os.environ["PF"]), k).prefetch()
                 if product.rewrites_rows:
                     product.take_row(block.group, row, rows.at(row), left)
         return left

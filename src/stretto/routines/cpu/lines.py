@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stretto.codegen.control import either, loop, repeat_while
@@ -10,11 +10,12 @@ from stretto.codegen.memory import Array, Variable
 from stretto.codegen.values import Index, maximum, minimum
 from stretto.graph import Value
 from stretto.graph.dims import ceil_div
-from stretto.ops.windows import Window
+from stretto.ops.windows import Window, window
 from stretto.routines.cpu.blocked import TASK_CYCLES
+from stretto.routines.cpu.lookahead import Lookahead, Region
 from stretto.routines.cpu.rows import Sink, replaceable_extras, unravel
 from stretto.routines.forward import Forward, Kernel
-from stretto.routines.layout import LAST
+from stretto.routines.layout import LAST, byte_count
 from stretto.routines.routine import Params, Routine
 
 Source = Callable[[Index, Index], Array]
@@ -29,6 +30,8 @@ class Line:
     y: Index
     first_channel: Index
     channels: int
+    ahead: Sequence[Lookahead] = ()
+    """To be advanced by the routine's ``work_per_line`` in all."""
 
 
 class LineRoutine(Routine):
@@ -46,6 +49,29 @@ class LineRoutine(Routine):
     def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
         raise NotImplementedError
 
+    def lines_read(self, kernel: Kernel, y: Index) -> tuple[Index, Index]:
+        """The range of input lines that an output line needs. It may extend into the padding."""
+        raise NotImplementedError
+
+    def reach(self) -> int:
+        """The greatest length of such a range."""
+        return 1
+
+    def work_per_line(self) -> float:
+        """How far a line's computation advances lookaheads; 0 if it does not."""
+        return 0
+
+    def upcoming_input(self, kernel: Kernel, image: Index, y: Index, lines: float) -> list[Region]:
+        """The input that the next ``lines`` lines after ``y`` will be the first to need."""
+        x, typical = self.layer.input(0), self.machine.typical
+        if typical(byte_count(x)) < self.cpu.l2:
+            return []
+        array, (_, stop) = kernel.read(x), self.lines_read(kernel, y)
+        count = lines * typical(x.dims[2]) / typical(self.layer.output.dims[2]) * typical(x.dims[3])
+        if self.reads[x] == LAST:
+            return [Region(array.at(image, 0, stop), count * typical(kernel.forward.reads[x].view.strides[3]))]
+        return [Region(array.at(image, channel, stop), count) for channel in range(typical(x.dims[1]))]
+
     def first_pixel(self, kernel: Kernel, line: Line) -> Index:
         """The row of the sink at which a line starts."""
         height, width = kernel.sizes(self.layer.output.dims[2:])
@@ -62,7 +88,23 @@ class LineRoutine(Routine):
             source, sink = source_of(kernel, self.layer.input(0)), Sink.of(kernel, self.layer, LAST)
             share = self.machine.typical(channels) // parts
             for y in loop(number * band, minimum((number + 1) * band, kernel.size(height))):
-                self.compute(kernel, source, sink, Line(image, y, part * share, share))
+                ahead = []
+                if parts == 1 and (work := self.work_per_line()):
+                    ahead = [Lookahead(self.upcoming_input(kernel, image, y, 1), work)]
+                self.compute(kernel, source, sink, Line(image, y, part * share, share, ahead))
+
+
+class WindowRoutine(LineRoutine):
+    def init(self, params: Params) -> None:
+        super().init(params)
+        self.window = window(self.layer)
+
+    def lines_read(self, kernel: Kernel, y: Index) -> tuple[Index, Index]:
+        top = y * self.window.strides[0] - kernel.size(self.window.pads_begin[0])
+        return top, top + self.reach()
+
+    def reach(self) -> int:
+        return self.window.extents[0]
 
 
 def source_of(kernel: Kernel, value: Value) -> Source:

@@ -11,7 +11,7 @@ plainly.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from stretto.codegen.memory import Array, Pointer, Variable
 from stretto.codegen.values import Index, Val, constant, fma, maximum, where
 from stretto.graph.dims import ceil_div
 from stretto.routines.cpu.contraction import Grid, Sums, Tile, best_tiles, is_paired, put_into, store_tile
+from stretto.routines.cpu.lookahead import Lookahead
 from stretto.routines.cpu.product import Blocking, Finish, Panel, Product
 from stretto.routines.forward import Kernel
 
@@ -107,14 +108,14 @@ class PairedProduct(Product):
         for k, _ in vectors(self.depth, unroll=4):
             (target + k).store((target + k).load() * inverse.value)
 
-    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish) -> None:
+    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()) -> None:
         with when(self.has_wild_rows[0], likely=False):
             for row in loop(count):
                 with when(self.notes.at(panel.matrix, row)[IS_WILD].differs(0.0)):
                     sums = Sums(1, panel.width)
                     sums.add_products(left.starting_at(row), self.panel(panel), self.depth)
                     store_tile(sums.result(), put_into(self.plain_sums.starting_at(row)), self.pitch)
-        super().multiply(left, count, panel, finish)
+        super().multiply(left, count, panel, finish, ahead)
 
     def start(self, panel: Panel, row: Index) -> Callable[[int, int], Val]:
         lanes, notes = self.cpu.lanes, self.notes.starting_at(panel.matrix, row)

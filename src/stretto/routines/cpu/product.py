@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,8 @@ from stretto.codegen.memory import Array, Pointer
 from stretto.codegen.values import Index, Val, equal
 from stretto.graph import Dim
 from stretto.graph.dims import ceil_div, round_up
-from stretto.routines.cpu.contraction import Grid, Lookahead, Sums, Tile, pack_panels, panel_at, put_into, store_tile
+from stretto.routines.cpu.contraction import Grid, Sums, Tile, pack_panels, panel_at, put_into, store_tile
+from stretto.routines.cpu.lookahead import Lookahead, Region
 from stretto.routines.forward import Kernel
 
 Finish = Callable[[Index, Grid], None]
@@ -27,6 +28,8 @@ class Blocking:
     rows: Dim
     height: int
     part: int
+    is_resident: bool = False
+    """Whether the weights stay in cache from block to block, and so need no prefetching."""
 
 
 @dataclass(frozen=True)
@@ -77,18 +80,19 @@ class Product:
         start = self.weights + panel.column * (self.matrices * self.depth) + panel.matrix * size
         return panel_at(start, self.tile, panel.width)
 
-    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish) -> None:
+    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()) -> None:
         weights, part, tile = self.panel(panel), self.blocking.part, self.tile
         size = part * round_up(panel.width, self.cpu.lanes // tile.fold)
-        is_resident = 4 * self.matrices * self.depth * self.columns <= self.cpu.l1
+        is_resident = self.blocking.is_resident or 4 * self.matrices * self.depth * self.columns <= self.cpu.l1
         for k in loop(0, self.depth, part):
-            ahead = Lookahead(weights.at(k + part), size, part * ceil_div(self.blocking.height, tile.rows))
+            following = [] if is_resident else [Region(weights.at(k + part), size)]
+            own = Lookahead(following, part * ceil_div(self.blocking.height, tile.rows))
             for row, height in tiles(count, tile.heights(self.blocking.rows)):
                 sums = Sums(height, panel.width, tile)
                 for is_first in either(equal(k, 0)):
                     sums.start(self.start(panel, row) if is_first else self.resume(row))
                 terms = self.terms(left, row, k), weights.starting_at(k), part
-                sums.add_products(*terms, ahead=None if is_resident else ahead)
+                sums.add_products(*terms, ahead=[own, *ahead])
                 self.hand_on(sums, panel, row, equal(k + part, self.depth), finish)
 
     def terms(self, left: Array, row: Index, k: Index) -> Array:

@@ -53,6 +53,13 @@ class Resize(Resampling):
                 values = [_blend([(pixel + channel).load(count=count) for pixel in row], across) for row in corners]
                 put(0, channel, _blend(values, down), count)
 
+    def lines_read(self, kernel: Kernel, y: Index) -> tuple[Index, Index]:
+        ys, _ = self._neighbours(kernel, 2, y)
+        return ys[0], ys[-1] + 1
+
+    def reach(self) -> int:
+        return 2
+
     def _neighbours(self, kernel: Kernel, axis: int, index: Index) -> tuple[list[Val], Val]:
         """The one or two input positions that an output position reads, and the second one's share."""
         attrs, size = self.layer.attrs, kernel.size(self.layer.input(0).dims[axis])
@@ -76,6 +83,10 @@ def _blend(values: list[Val], share: Val) -> Val:
 class Spread(Resampling):
     name = "spread"
     ops = ("Spread",)
+
+    def lines_read(self, kernel: Kernel, y: Index) -> tuple[Index, Index]:
+        line = y // self.layer.attrs["factor"][0]
+        return line, line + 1
 
     def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
         (down, across), (row_classes, column_classes) = self.layer.attrs["factor"], self.layer.attrs["classes"]

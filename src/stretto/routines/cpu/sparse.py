@@ -6,7 +6,7 @@ row's terms are not zero. Weights that no row of the block needs are not even fe
 
 from __future__ import annotations
 
-import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from stretto.codegen.memory import Array, Pointer, Variable
 from stretto.codegen.values import Index, Val, as_value, equal, where
 from stretto.graph.dims import ceil_div
 from stretto.routines.cpu.contraction import Sums, Tile
+from stretto.routines.cpu.lookahead import Lookahead
 from stretto.routines.cpu.product import Blocking, Finish, Panel, Product
 from stretto.routines.forward import Kernel
 
@@ -63,15 +64,15 @@ class SparseProduct(Product):
             nonzeros.value += count_bits(mask)
         self.nonzeros[0] = nonzeros.value
 
-    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish) -> None:
+    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()) -> None:
         can_switch = self.tile.rows > 1 and self.depth % self.part == 0
         for is_dense in either(can_switch and self.nonzeros[0] > count * int(DENSE * self.depth)):
             if is_dense:
-                super().multiply(left, count, panel, finish)
+                super().multiply(left, count, panel, finish, ahead)
             else:
-                self._skip_zeros(left, count, panel, finish)
+                self._skip_zeros(left, count, panel, finish, ahead)
 
-    def _skip_zeros(self, left: Array, count: Index, panel: Panel, finish: Finish) -> None:
+    def _skip_zeros(self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead]) -> None:
         weights, height = self.panel(panel), self.blocking.height
         for part in loop(self.parts):
             k, is_last = part * self.part, equal(part, self.parts - 1)
@@ -79,18 +80,17 @@ class SparseProduct(Product):
             unfetched = Variable(self.needed[where(is_last, 0, part + 1)])
             for row in loop(count):
                 self._prefetch(following, panel.width, unfetched, ceil_div(self.part, height))
+                for lookahead in ahead:
+                    lookahead.advance(self.part / self.tile.rows)
                 sums, terms = Sums(1, panel.width), self.terms(left, row, k)
                 for is_first in either(equal(part, 0)):
                     sums.start(self.start(panel, row) if is_first else self.resume(row))
-                if os.environ.get("SQ") and self.partial:
-                    for n in range(0, panel.width, 16):
-                        self.partial.at(row + 2, n).prefetch(level=1)
-                for n in range(0, self.part, 16):
-                    terms.at(int(os.environ.get("SD",2)), n).prefetch(level=1)
+                for term in range(0, self.part, LINE // 4):
+                    terms.at(2, term).prefetch(level=1)
                 remaining, right = Variable(self.masks.at(part, row)[0]), weights.starting_at(k)
                 with repeat_while(lambda: remaining.value.differs(0)):
-                    term = _take_lowest(remaining)
-                    sums.add_products(terms.starting_at(0, term), right.starting_at(term), 1)
+                    nonzero = _take_lowest(remaining)
+                    sums.add_products(terms.starting_at(0, nonzero), right.starting_at(nonzero), 1)
                 self.hand_on(sums, panel, row, is_last, finish)
 
     def _prefetch(self, weights: Array, width: int, unfetched: Variable, most: int) -> None:

@@ -12,9 +12,10 @@ from functools import reduce
 
 import numpy as np
 
-from stretto.codegen.control import loop, vectors, when
+from stretto.codegen.control import loop, only_if, vectors, when
+from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Array, Pointer, choose, stack
-from stretto.codegen.values import Index, Val, maximum, minimum
+from stretto.codegen.values import Index, Val, equal, maximum, minimum
 from stretto.graph import Node, Value
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import window
@@ -25,7 +26,7 @@ from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairi
 from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
 from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside, replaceable_extras, unravel
 from stretto.routines.forward import Kernel
-from stretto.routines.layout import LAST
+from stretto.routines.layout import LAST, byte_count
 from stretto.routines.routine import BYTES_PER_SECOND, Params, Recipe, register
 
 LEAST_CHANNELS = 8  # With fewer, the transforms cost more than they save.
@@ -106,7 +107,12 @@ class Winograd(Blocked):
         product = (PairedProduct if self.tile.paired else Product)(kernel, self._transformed_weights(), None, blocking)
         bias, sink = self.conv.optional(2), Sink.of(kernel, self.layer, LAST)
         biases = product.table(np.broadcast_to(bias.constant if bias else 0, (1, self.columns))).data
+        is_far = self.machine.typical(byte_count(self.conv.input(0))) > self.cpu.l3 // 4
+        corners = kernel.scratch(self.height, "int64")
         with kernel.once_per(number):
+            for row in loop(self.height) if is_far else ():
+                image, top, left = self._corner(kernel, block.first + self.height + row)
+                corners[row] = kernel.read(self.conv.input(0)).at(image, 0, top, left).word()
             product.begin_block()
             for row in loop(block.count):
                 self._transform_input(kernel, block.first + row, inputs.starting_at(0, row))
@@ -115,6 +121,8 @@ class Winograd(Blocked):
 
         def multiply(column: Index, width: int) -> None:
             for point in loop(self.points):
+                for _ in only_if(is_far and equal(column, 0)):
+                    self._prefetch(kernel, corners, point)
 
                 def keep(row: Index, sums: Grid) -> None:
                     store_tile(sums, put_into(at_point(products, point).starting_at(row)), product.pitch)
@@ -132,10 +140,22 @@ class Winograd(Blocked):
         taps = np.ascontiguousarray(self.w.reshape(self.columns, self.depth, 9).T).reshape(9, -1)
         return (np.kron(matrix, matrix).astype(np.float32) @ taps).reshape(self.points, self.depth, self.columns)
 
+    def _corner(self, kernel: Kernel, patch: Index) -> list[Index]:
+        """The image, line and column at which a patch's input starts."""
+        image, *place = unravel(patch, kernel.sizes(self.patches))
+        return [image, *(at * self.size - kernel.size(pad) for at, pad in zip(place, self.window.pads_begin))]
+
+    def _prefetch(self, kernel: Kernel, corners: Pointer, point: Index) -> None:
+        """One pixel of each of the next block's patches."""
+        strides = kernel.read(self.conv.input(0)).strides[2:]
+        for row in loop(self.height):
+            pixel = Array(Pointer.from_word(corners[row], "float32"), strides).at(*divmod(point, self.side))
+            for channel in loop(0, self.depth, LINE // 4):
+                (pixel + channel).prefetch()
+
     def _transform_input(self, kernel: Kernel, patch: Index, target: Array) -> None:
         x, matrix, side = kernel.read(self.conv.input(0)), transforms(self.size, 3).inputs, range(self.side)
-        image, *place = unravel(patch, kernel.sizes(self.patches))
-        top, left = (at * self.size - kernel.size(pad) for at, pad in zip(place, self.window.pads_begin))
+        image, top, left = self._corner(kernel, patch)
         # Padding is read from a row of zeros, so that one loop serves patches at the edge and inside.
         zeros, pixels = kernel.constant(np.zeros(self.depth, np.float32)), stack(self.points, "int64")
         for i in loop(self.side):
