@@ -1,0 +1,57 @@
+"""Arguments that several commands take."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stretto.errors import OptionError, StrettoError
+from stretto.graph import Graph
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, tuned or not.", readable=False)]
+Samples = Annotated[
+    Path | None,
+    typer.Option(help="Typical inputs: an .npz or .npy file, or a folder of .npz feeds. Seeded if left out."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[NAME=]SIZES", help="An input's sizes, as in x=1,3,640,640 or 1x3x640x640. Repeatable."),
+]
+Threads = Annotated[int | None, typer.Option(help="How many threads to use. By default, one for each core.")]
+Isa = Annotated[str | None, typer.Option(help="The widest instruction set to use: avx512, avx2 or generic.")]
+TimeBudget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Settle for the best plan found by then.")]
+Routines = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--routine", "--routines", metavar="DESC", help="Restrict the routines, as in cpu/naive@3..7. Repeatable."
+    ),
+]
+
+
+def parse_shapes(items: Sequence[str] | None, graph: Graph) -> dict[str, tuple[int, ...]]:
+    required = [value.name for value in graph.inputs if value.name not in graph.defaults]
+    shapes: dict[str, tuple[int, ...]] = {}
+    for item in items or ():
+        name, _, sizes = item.rpartition("=")
+        if not re.fullmatch(r" *(\d{1,18} *([,x] *\d{1,18} *)*)?", sizes):
+            raise OptionError(f"--shapes {item!r}: write the sizes as whole numbers, as in x=1,3,640,640")
+        if not name and len(required) != 1:
+            listed = ", ".join(map(repr, required)) or "none"
+            raise OptionError(f"--shapes {item!r}: name the input, as in NAME={sizes}; the model's inputs are {listed}")
+        if (name := name or required[0]) in shapes:
+            raise OptionError(f"--shapes gives the input {name!r} twice")
+        shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
+    return shapes
+
+
+def check_writable(path: Path) -> None:
+    """Fail before the work that would be lost. Nothing at ``path`` is touched."""
+    try:
+        if path.is_dir():
+            raise StrettoError(f"cannot write {path}: it is a folder")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise StrettoError(f"cannot write {path}: {error.strerror}") from error

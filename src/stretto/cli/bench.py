@@ -1,0 +1,108 @@
+"""``stretto bench``."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from typer.core import TyperCommand
+
+import stretto
+from stretto.cli import arguments
+from stretto.cli.display import counted, duration, notify, say, show_table
+from stretto.cli.peers import PEERS, PeerError, PeerProcess, installed_peers
+from stretto.cli.stopwatch import Feed, time_calls
+
+TURN_SECONDS = 0.5
+SETTLE_SECONDS = 0.1  # Lets the spinning threads of one engine go to sleep before the next is timed.
+
+
+class BenchCommand(TyperCommand):
+    """Lets several names follow one ``--against``."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for argument in args:
+            follows_a_name = spread[-2:-1] == ["--against"] or "".join(spread[-1:]).startswith("--against=")
+            spread += ["--against", argument] if follows_a_name and argument in PEERS else [argument]
+        return super().parse_args(ctx, spread)
+
+
+def bench(
+    model: arguments.ModelPath,
+    samples: arguments.Samples = None,
+    shapes: arguments.Shapes = None,
+    seconds: Annotated[float, typer.Option(help="How long to time each engine.")] = 2.0,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="NAME...", help=f"Engines to compare with: {', '.join(PEERS)}.")
+    ] = None,
+    threads: arguments.Threads = None,
+    isa: arguments.Isa = None,
+    routines: arguments.Routines = None,
+) -> None:
+    """Time a model, alone or in turns with other engines."""
+    if not 0 < seconds < math.inf:
+        raise stretto.OptionError(f"--seconds must be a positive number, not {seconds}")
+    names = installed_peers(against or ())
+    feeds = _feeds(stretto.read(model), samples, shapes)
+    loaded = stretto.load(model, threads=threads, isa=isa, routines=routines)
+    outputs, threads = loaded.run(feeds[0]), loaded.options.thread_count
+    timers: dict[str, Callable[[float], list[float]]] = {"stretto": partial(time_calls, loaded.run, feeds)}
+    differences = {}
+    with ExitStack() as stack:
+        for name in names:
+            peer = stack.enter_context(closing(PeerProcess(name)))
+            try:
+                differences[name] = _difference(outputs, peer.load(model, threads, feeds))
+                timers[name] = peer.time_calls
+            except PeerError as error:
+                if name == names[-1] and not differences:
+                    raise
+                notify("warning", error)
+        times = _time_in_turns(timers, seconds)
+    say(f"{model}: {'tuned' if loaded.plan.fingerprint else 'default'} plan, {counted(threads, 'thread')}, float32")
+    _show_times(times, differences)
+
+
+def _feeds(graph: stretto.Graph, samples: Any, shapes: Sequence[str] | None) -> list[Feed]:
+    """Feeds of one shape, so that their times compare. Defaults are left out, as peers take them for weights."""
+    from stretto.formats.samples import load_samples
+
+    feeds = load_samples(graph, samples, arguments.parse_shapes(shapes, graph))
+    return [
+        {name: array for name, array in feed.items() if array is not graph.defaults.get(name)}
+        for feed in feeds
+        if all(getattr(array, "shape", None) == getattr(feeds[0][name], "shape", None) for name, array in feed.items())
+    ]
+
+
+def _time_in_turns(timers: Mapping[str, Callable[[float], list[float]]], seconds: float) -> dict[str, list[float]]:
+    """Taking turns spreads any drift in the machine's speed over all engines."""
+    turns = math.ceil(seconds / TURN_SECONDS)
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(turns):
+        for name, timer in timers.items():
+            time.sleep(SETTLE_SECONDS if len(timers) > 1 else 0)
+            times[name] += timer(seconds / turns)
+    return times
+
+
+def _difference(ours: Mapping[str, Any], theirs: Sequence[Any]) -> float:
+    from stretto.tuning.contender import relative_error
+
+    return max((relative_error(mine, other) for mine, other in zip(ours.values(), theirs)), default=0.0)
+
+
+def _show_times(times: Mapping[str, Sequence[float]], differences: Mapping[str, float]) -> None:
+    figures = ["Median", "p99", "Runs", *(["Time / Stretto's", "Output difference"] if differences else [])]
+    rows = []
+    for name, calls in times.items():
+        median, p99 = np.percentile(calls, [50, 99])
+        rows.append([name, duration(median), duration(p99), len(calls)])
+        if name in differences:
+            rows[-1] += [f"{median / np.median(times['stretto']):.2f}x", f"{differences[name]:.1e}"]
+    show_table(["Engine", *figures], rows, figures)

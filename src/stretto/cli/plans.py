@@ -1,0 +1,40 @@
+"""Finding a model's saved plan, and summing a plan up."""
+
+from stretto import Graph, Plan, PlanError
+from stretto.cli.display import counted, duration, spans
+from stretto.plan import METADATA_KEY
+
+
+def saved_plan(graph: Graph) -> Plan | None:
+    """The plan in a model's file, if it has one. One that no longer applies is a ``PlanError``."""
+    from stretto.formats.onnx_reader import fingerprint
+
+    if (text := graph.attrs["metadata"].get(METADATA_KEY)) is None:
+        return None
+    plan = Plan.from_json(text)
+    if plan.fingerprint and plan.fingerprint != fingerprint(graph):
+        raise PlanError("the graph or its weights have changed since the plan was made")
+    return plan
+
+
+def target(plan: Plan) -> str:
+    sizes = [f"{name}={size}" for name, size in plan.sizes.items()]
+    return ", ".join([plan.processor, counted(plan.threads, "thread"), *sizes])
+
+
+def summary(plan: Plan) -> dict[str, str]:
+    facts = {"Tuned for" if plan.fingerprint else "Default plan for": target(plan)}
+    if plan.time is not None and plan.default_time is not None:
+        gain = f" ({plan.default_time / plan.time:.2f}x)" if plan.time else ""
+        facts["Time before"] = f"{duration(plan.default_time)} with the default plan"
+        facts["Time after"] = duration(plan.time) + gain
+    if plan.error is not None:
+        facts["Error"] = f"{plan.error:.1e} relative to the reference"
+    facts["Steps"] = str(len(plan.steps))
+    if plan.time is not None:
+        facts["Steps"] += f", {'' if plan.proven else 'not '}proven the best combination of the timed candidates"
+    if naive := [step for step in plan.steps if step.routine.endswith("/naive")]:
+        operators = ", ".join(sorted({step.op for step in naive}))
+        numbers = spans(number for step in naive for number in step.numbers)
+        facts["Naive steps"] = f"{len(naive)} in NumPy: {operators} (layers {numbers})"
+    return facts

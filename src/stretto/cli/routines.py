@@ -1,0 +1,125 @@
+"""``stretto routines``."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import stretto
+from stretto.cli import arguments
+from stretto.cli.display import add_row, console, new_table, say, show_facts, spans, unit_for
+from stretto.cli.plans import saved_plan, summary
+from stretto.plan import Candidate, Plan, Step
+
+if TYPE_CHECKING:
+    from stretto.tuning.catalog import Catalog
+
+WIDE = 140  # In fewer columns, parameters go below their routine.
+OP_WIDTH = 48
+OTHER = "- "  # Marks a routine that was not chosen, also where there is no colour.
+
+
+def routines(
+    model: arguments.ModelPath,
+    candidates: Annotated[
+        bool, typer.Option("--candidates", "--all", help="List every candidate and its parameters.")
+    ] = False,
+    threads: arguments.Threads = None,
+    isa: arguments.Isa = None,
+    routines: arguments.Routines = None,
+) -> None:
+    """Show the plan, and the other candidates for each layer."""
+    graph, plan = stretto.read(model), None
+    if threads is None and isa is None and not routines:
+        with suppress(stretto.PlanError):  # Loading reports it.
+            plan = saved_plan(graph)
+    if plan is None or plan.time is None:
+        loaded = stretto.load(model, threads=threads, isa=isa, routines=routines)
+        plan = loaded.plan
+        if plan.time is None:
+            _show_offers(plan, _catalog(graph, plan, loaded.options), candidates)
+            return
+    _show_timings(plan, candidates)
+
+
+class _Listing:
+    """A table of steps, each followed by its alternatives."""
+
+    def __init__(self, figures: Sequence[str] = ()) -> None:
+        self.is_wide = console().width >= WIDE
+        routine = ("Routine", "Params") if self.is_wide else ("Routine",)
+        self.table = new_table("Layer", "Op", *routine, *figures, figures=figures)
+        self.op_width = OP_WIDTH if self.is_wide else max(1, console().width // 6)
+
+    def add_step(self, step: Step, *figures: str) -> None:
+        operators = [line.replace(" ", "") for line in textwrap.wrap(step.op.replace("+", " +"), self.op_width)]
+        add_row(self.table, [spans(step.numbers), operators, *self._routine(step.routine, step.params), *figures])
+
+    def add_other(self, routine: str, covers: int, params: Mapping[str, Any], *figures: str) -> None:
+        name = OTHER + routine + (f" ({covers} layers)" if covers > 1 else "")
+        add_row(self.table, ["", "", *self._routine(name, params), *figures], "dim")
+
+    def show(self, plan: Plan, legend: str) -> None:
+        console().print(self.table)
+        say()
+        console().print(legend, style="dim")
+        say()
+        show_facts(summary(plan))
+
+    def _routine(self, name: str, params: Mapping[str, Any]) -> list[object]:
+        # The descriptor already gives the layout.
+        settings = " ".join(f"{key}={value}" for key, value in params.items() if key != "layout")
+        return [name, settings] if self.is_wide else [[name, f"  {settings}"] if settings else name]
+
+
+def _show_timings(plan: Plan, in_full: bool) -> None:
+    unit, length = unit_for(max((step.time or 0 for step in plan.steps), default=0) / 10)
+
+    def figure(seconds: float | None) -> str:
+        return "" if seconds is None else f"{seconds / length:.{1 if unit == 'us' else 3}f}"
+
+    listing = _Listing(("Time", "Floor", "Above"))
+    for step in plan.steps:
+        above = None if step.time is None or step.floor is None else max(0.0, step.time - step.floor)
+        listing.add_step(step, figure(step.time), figure(step.floor), figure(above))
+        for other in step.candidates if in_full else _runners_up(step):
+            listing.add_other(other.routine, other.covers, other.params if in_full else {}, figure(other.time))
+    listing.show(
+        plan,
+        f"Times are in {unit}. Floor is the least that arithmetic and memory traffic allow. Lines with a dash are "
+        + ("the candidates, each timed alone." if in_full else "the best of other routines; --candidates lists all."),
+    )
+
+
+def _runners_up(step: Step) -> list[Candidate]:
+    """The fastest candidate of each routine that was not chosen."""
+    fastest: dict[tuple[str, int], Candidate] = {}
+    for candidate in sorted(step.candidates, key=lambda candidate: candidate.time):
+        fastest.setdefault((candidate.routine, candidate.covers), candidate)
+    fastest.pop((step.routine, len(step.numbers)), None)
+    return list(fastest.values())
+
+
+def _catalog(graph: stretto.Graph, plan: Plan, options: stretto.Options) -> Catalog:
+    from stretto.codegen.cpu import host
+    from stretto.routines.routine import Machine
+    from stretto.tuning.catalog import Catalog
+    from stretto.tuning.compiler import prepare
+
+    return Catalog(prepare(graph), Machine(host(options.isa), plan.threads, plan.sizes), options.routines)
+
+
+def _show_offers(plan: Plan, catalog: Catalog, in_full: bool) -> None:
+    listing = _Listing()
+    for step in plan.steps:
+        listing.add_step(step)
+        for offer in catalog.offers[catalog.graph.nodes[step.numbers[-1]]] if step.numbers else ():
+            recipe = {name: "|".join(map(str, values)) for name, values in offer.recipe.items()} if in_full else {}
+            for name in dict.fromkeys(str(routine.descriptor) for routine in offer.defaults()):
+                if in_full or (name, len(offer.layers)) != (step.routine, len(step.numbers)):
+                    listing.add_other(name, len(offer.layers), recipe)
+    listing.show(plan, "Nothing is timed for these settings. Lines with a dash are routines that tuning would try.")
