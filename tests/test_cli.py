@@ -1,0 +1,257 @@
+import re
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from small_models import (
+    FLOAT,
+    assert_close,
+    build,
+    classifier,
+    embedding,
+    node,
+    normal,
+    onnxruntime_outputs,
+    save,
+    unknown_operators,
+)
+
+import stretto
+from stretto.cli import main
+
+FEED = {"image": normal(1, 3, 8, 8)}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    net = save(classifier(), folder / "net.onnx")
+    stretto.tune(net).save(folder / "tuned.onnx")
+    save(classifier(("n", 3, "h", "w")), folder / "open.onnx")
+    save(embedding(), folder / "embedding.onnx")
+    save(unknown_operators(), folder / "unknown.onnx")
+    save(classifier(), folder / "split.onnx", "weights.bin")
+    (folder / "weights.bin").unlink()
+    (folder / "truncated.onnx").write_bytes(net.read_bytes()[:900])
+    stale = classifier(seed=1)
+    stale.metadata_props.extend(onnx.load(folder / "tuned.onnx").metadata_props)
+    save(stale, folder / "stale.onnx")
+    np.save(folder / "image.npy", FEED["image"])
+    np.save(folder / "wrong.npy", normal(3, 8))
+    np.savez(folder / "feed.npz", **FEED)
+    np.savez(folder / "misnamed.npz", imag=FEED["image"])
+    np.savez(folder / "wild.npz", ids=[[10]], scale=normal(8))
+    return folder
+
+
+@pytest.fixture
+def invoke(files, tmp_path, monkeypatch, capfd):
+    """Runs a command line in a folder with the files above, and returns its status, output and error output."""
+    for file in files.iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    monkeypatch.chdir(tmp_path)
+    for variable in ("COLUMNS", "FORCE_COLOR"):
+        monkeypatch.delenv(variable, raising=False)
+
+    def run(line):
+        with pytest.raises(SystemExit) as ending:
+            main(shlex.split(line))
+        return ending.value.code, *capfd.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def output_of(invoke):
+    def run(line):
+        status, output, errors = invoke(line)
+        assert (status, errors) == (0, "")
+        return output
+
+    return run
+
+
+def test_version_as_a_module():
+    printed = subprocess.check_output([sys.executable, "-m", "stretto", "--version"], text=True)
+    assert printed == f"stretto {version('stretto')}\n"
+
+
+def test_tune_saves_a_plan_and_sums_it_up(output_of):
+    output = output_of("tune net.onnx -o out.onnx --samples feed.npz --threads 1 --isa generic")
+    assert all(label in output for label in ("generic, 1 thread", "Time before", "Time after", "Error", "proven"))
+    assert "Naive" not in output
+    assert stretto.load("out.onnx", threads=1, isa="generic").plan.time > 0
+
+
+@pytest.mark.parametrize("shapes", ["image=2,3,9,7", "2x3x9x7"])
+def test_tune_at_given_shapes(output_of, shapes):
+    output_of(f"tune open.onnx -o out.onnx --shapes {shapes} --time-budget 0")
+    assert sorted(stretto.load("out.onnx").plan.sizes.values()) == [2, 7, 9]
+
+
+def test_tune_names_naive_steps(output_of):
+    output = output_of("tune net.onnx -o out.onnx --routine cpu/naive@0 --routines cpu/naive@1 --time-budget 0")
+    assert re.search(r"Naive steps +2 in NumPy: Conv.*layers 0\.\.1", output)
+
+
+def test_tune_draws_progress_on_a_terminal(invoke, monkeypatch):
+    for variable, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(variable, value)
+    assert "Timing candidates" in invoke("tune net.onnx -o out.onnx")[2]
+
+
+@pytest.mark.parametrize("target", ["missing/out.onnx", "."])
+def test_the_output_is_checked_before_tuning(invoke, monkeypatch, target):
+    monkeypatch.setattr(stretto, "tune", lambda *_, **__: pytest.fail("tuning began"))
+    status, _, errors = invoke(f"tune net.onnx -o {target}")
+    assert status == 1 and errors.startswith(f"error: cannot write {target}")
+
+
+@pytest.mark.parametrize("inputs", ["image.npy", "feed.npz", "image=image.npy", "-i image.npy", "--input feed.npz"])
+def test_run_writes_outputs(output_of, inputs):
+    output_of(f"run tuned.onnx {inputs} -o out.npz")
+    with np.load("out.npz") as outputs:
+        assert_close(outputs, onnxruntime_outputs(classifier(), FEED))
+
+
+def test_run_with_two_inputs_and_one_output(output_of):
+    feed = {"ids": np.array([[1, 9]]), "scale": normal(8)}
+    for name, array in feed.items():
+        np.save(name, array)
+    output_of("run embedding.onnx ids=ids.npy -i scale=scale.npy -o y.npy")
+    assert_close({"y": np.load("y.npy")}, onnxruntime_outputs(embedding(), feed))
+
+
+def test_run_sums_outputs_up(output_of):
+    assert re.search(r"scores +float32 +\[1, 5\]( +[-\d.e]+){3}", output_of("run net.onnx image.npy"))
+
+
+def test_bench_alone(output_of):
+    output = output_of("bench open.onnx --shapes 1,3,8,8 --seconds 0.01")
+    assert re.search(r"default plan.*\nEngine +Median +p99 +Runs *\nstretto( +[\d.]+ [mu]?s){2} +\d+", output)
+
+
+def test_bench_against_onnxruntime(output_of):
+    output = output_of("bench --against onnxruntime tuned.onnx --samples feed.npz --seconds 0.01")
+    assert float(re.search(r"onnxruntime .* [\d.]+x +(\S+)", output)[1]) < 1e-4
+
+
+def test_bench_against_openvino(output_of):
+    pytest.importorskip("openvino")
+    output = output_of("bench open.onnx --shapes 2,3,8,8 --seconds 0.01 --against onnxruntime openvino")
+    assert float(re.search(r"onnxruntime .*\nopenvino .* [\d.]+x +(\S+)", output)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("flags", ["--against onnxruntime openvino", "--against=openvino --against onnxruntime"])
+def test_a_missing_peer_is_a_notice_while_another_remains(invoke, monkeypatch, flags):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    notice = "not installed: openvino (pip install openvino)\n"
+    status, output, errors = invoke(f"bench net.onnx --seconds 0.01 {flags}")
+    assert (status, errors) == (0, f"warning: {notice}") and "onnxruntime" in output
+    assert invoke("bench net.onnx --against openvino") == (1, "", f"error: {notice}")
+
+
+def test_a_peer_that_refuses_the_model(invoke):
+    refused = classifier()
+    refused.graph.node[0].ClearField("attribute")
+    refused.graph.node[0].attribute.extend(node("Conv", "", "y", auto_pad="SAME_UPPER", dilations=[2, 2]).attribute)
+    status, _, errors = invoke(f"bench {save(refused, 'refused.onnx')} --against onnxruntime")
+    assert status == 1 and re.fullmatch(r"error: onnxruntime cannot run the model: .+\n", errors)
+
+
+@pytest.mark.parametrize("columns", [80, 200, None])
+@pytest.mark.parametrize("flag", ["", "--candidates"])
+def test_routines_shows_the_plan(output_of, monkeypatch, columns, flag):
+    if columns:
+        monkeypatch.setenv("COLUMNS", str(columns))
+    output, plan = output_of(f"routines tuned.onnx {flag}"), stretto.load("tuned.onnx").plan
+    assert re.match(r"Layer +Op +Routine .*Time +Floor +Above", output)
+    assert all(step.routine in output for step in plan.steps)
+    assert all(other.routine in output for step in plan.steps for other in step.candidates)
+    assert "…" not in output and "\x1b" not in output
+    assert max(map(len, output.splitlines())) <= (columns or 200)
+    if flag:
+        assert output.count("- cpu:") == sum(len(step.candidates) for step in plan.steps)
+
+
+def test_routines_of_an_untuned_model(output_of):
+    output = output_of("routines open.onnx")
+    assert "Default plan" in output and "- cpu:" in output and "Floor" not in output
+    assert re.search(r"\w+=\w+\|\w+", output_of("routines open.onnx --candidates"))
+    assert re.search(r"\n0 +Conv\S* +cpu\S+/naive", output_of("routines tuned.onnx --routine cpu/naive@0"))
+
+
+def test_inspect(output_of):
+    output = output_of("inspect open.onnx --layers")
+    patterns = [r"Opset +17", r"Parameters +528", r"Plan +none", r"image +float32 +\[n, 3, h, w\]", r"MatMul +1"]
+    for pattern in [*patterns, r"scores +float32 +\[n, 5\]", r"0 +Conv\+Relu .* conv, relu"]:
+        assert re.search(pattern, output), pattern
+    assert re.search(r"Plan +tuned for .* threads?", output_of("inspect tuned.onnx"))
+    assert re.search(r"Plan +unusable: .*changed", output_of("inspect stale.onnx"))
+
+
+def test_demo(output_of):
+    output = output_of("demo --time-budget 0 -o demo.onnx")
+    assert "Time after" in output and re.search(r"logits +float32 +\[1, 1000\]", output) and "Naive" not in output
+    assert Path("demo.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("inspect absent.onnx", "cannot read absent.onnx"),
+        ("tune truncated.onnx -o out.onnx", "truncated"),
+        ("routines image.npy", "not an ONNX model"),
+        ("run split.onnx image.npy", "weights.bin"),
+        ("bench unknown.onnx", "Warp, Weft"),
+        ("run net.onnx", "missing input 'image'"),
+        ("run net.onnx misnamed.npz", "did you mean 'image'"),
+        ("run net.onnx wrong.npy", "expects [1, 3, 8, 8]"),
+        ("run net.onnx absent.npy", "absent.npy"),
+        ("run net.onnx image.npy -o out.npy", "use .npz"),
+        ("run embedding.onnx wild.npz", "index"),
+        ("tune open.onnx -o out.onnx", "--shapes"),
+        ("tune open.onnx -o out.onnx --shapes 1,3,h,w", "whole numbers"),
+        ("tune open.onnx -o out.onnx --shapes 1,3,8,8 --shapes image=1,3,8,8", "twice"),
+        ("tune embedding.onnx -o out.onnx --shapes 1,4", "name the input"),
+        ("tune net.onnx -o out.onnx --isa neon", "isa must be"),
+        ("bench net.onnx --seconds 0", "positive"),
+        ("bench net.onnx --against abacus", "unknown engine"),
+    ],
+)
+def test_an_error_is_one_line(invoke, line, message):
+    status, output, errors = invoke(line)
+    assert (status, output) == (1, "") and re.fullmatch(r"error: .+\n", errors) and message in errors
+    assert not [*Path().glob("out.*")]
+
+
+@pytest.mark.parametrize(
+    ("error", "ending"),
+    [(KeyboardInterrupt, (130, "", "error: interrupted\n")), (MemoryError, (1, "", "error: out of memory\n"))],
+)
+def test_being_stopped_is_one_line(invoke, monkeypatch, error, ending):
+    def stop(*_, **__):
+        raise error
+
+    monkeypatch.setattr(stretto, "tune", stop)
+    assert invoke("tune net.onnx -o out.onnx") == ending
+
+
+@pytest.mark.parametrize("line", ["run stale.onnx image.npy", "routines stale.onnx"])
+def test_a_dropped_plan_is_one_line(invoke, line):
+    status, _, errors = invoke(line)
+    assert status == 0 and re.fullmatch(r"warning: .*using the default plan\n", errors)
+
+
+def test_names_stay_text(invoke, output_of):
+    name, shown = "[/bold]:smile:\x1b[2J\n", r"[/bold]:smile:\x1b[2J\n"
+    save(build([node("Relu", "x", name)], {"x": (FLOAT, [3, 8])}, {name: (FLOAT, [3, 8])}), "[bold].onnx")
+    listing = output_of("inspect [bold].onnx --layers")
+    assert "[bold].onnx" in listing and listing.count(shown) == 2
+    assert shown in output_of("run [bold].onnx wrong.npy")
+    assert r"[red]\x1b.onnx" in invoke("inspect [red]\x1b.onnx")[2]
