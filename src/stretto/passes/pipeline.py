@@ -57,7 +57,7 @@ _RECOGNIZE = (
     attention.absorb_head_transpose,
 )
 _FOLD_BACKWARD = (affine.fold_into_producer, affine.fold_into_norm, idioms.factor_out_shortcut)
-_SAVE_ARITHMETIC = (merging.merge_linears, merging.merge_convolutions, rows.select_rows_earlier)
+_SAVE_ARITHMETIC = (merging.merge_linears, merging.merge_convolutions, rows.select_rows_earlier, simplify.extend_concat)
 
 
 def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Graph:

@@ -7,7 +7,7 @@ import numpy as np
 from stretto.graph import Node, Value, View
 from stretto.ops.movement import view_of
 from stretto.passes.editor import Editor, rewrites
-from stretto.passes.queries import RESHAPES, constant_operand, covers, is_elementwise, is_sized, producer_of
+from stretto.passes.queries import RESHAPES, constant_operand, covers, is_elementwise, is_op, is_sized, producer_of
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "And": True, "Or": False}
 
@@ -96,3 +96,21 @@ def postpone_expand(edit: Editor, node: Node) -> Value | None:
         if edit.is_private(value) or covers([v.dims for v in inputs if v is not None], node.output.dims):
             return edit.expand(edit.clone(node, inputs), node.output.dims)
     return None
+
+
+@rewrites("Concat")
+def extend_concat(edit: Editor, node: Node) -> Value | None:
+    """Where another Concat joins all but the last of the same parts, extend that: each part then has one home."""
+    *head, last = node.reads
+    for other in edit.readers(head[-1]) if len(head) > 1 else ():
+        if is_op(other, ("Concat",)) and other.attrs == node.attrs and _joined(other) == head:
+            return edit.clone(node, [other.output, last])
+    return None
+
+
+def _joined(concat: Node) -> list[Value]:
+    """Its parts, with those of the Concats that it extends."""
+    later: list[Value] = []
+    while (inner := producer_of(concat.input(0), "Concat")) and inner.attrs == concat.attrs:
+        later, concat = concat.reads[1:] + later, inner
+    return concat.reads + later

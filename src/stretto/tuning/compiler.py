@@ -18,7 +18,7 @@ from stretto.runtime.program import Program
 from stretto.signature import TensorInfo
 from stretto.tuning.assembly import assemble
 from stretto.tuning.catalog import Catalog
-from stretto.tuning.selection import Priced, describe, estimated, select
+from stretto.tuning.selection import Priced, Selection, describe, estimated, select
 
 TYPICAL_SIZE = 128  # Without samples, kernels are chosen for a batch of 1 and this for other open sizes.
 
@@ -84,7 +84,7 @@ def compile_graph(source: Graph, options: Options, plan: Plan | None) -> tuple[P
     if plan is None:
         steps = select(catalog, lambda layer: estimated(catalog, layer)).steps
         return build(catalog, steps), blank_plan(catalog, steps), notices
-    steps = _follow(catalog, plan)
+    steps = follow(catalog, plan).steps
     applied, wanted = blank_plan(catalog, steps), {_choice(step): step for step in plan.steps}
     lost = sum(bool(step.numbers) and _choice(step) not in wanted for step in applied.steps)
     if lost and not options.routines:
@@ -95,7 +95,7 @@ def compile_graph(source: Graph, options: Options, plan: Plan | None) -> tuple[P
     return build(catalog, steps), replace(applied, fingerprint=plan.fingerprint), notices
 
 
-def _follow(catalog: Catalog, plan: Plan) -> list[Routine]:
+def follow(catalog: Catalog, plan: Plan) -> Selection:
     """A saved plan is only a wish: each choice must be one that this machine offers."""
     wishes = {step.values: step for step in plan.steps if step.numbers}
     # Recipes differ with the thread count, but their values are right for any.
@@ -117,7 +117,7 @@ def _follow(catalog: Catalog, plan: Plan) -> list[Routine]:
             return [(catalog.naive(layer), 0.0)]
         return others
 
-    return select(catalog, candidates).steps
+    return select(catalog, candidates)
 
 
 def _offered(wish: object, values: Sequence[int | str]) -> int | str:

@@ -15,9 +15,8 @@ from stretto.codegen.cpu import host
 from stretto.formats.samples import load_samples
 from stretto.graph import Graph, Node, Value
 from stretto.options import Options
-from stretto.routines.cpu.movement import Adapter
 from stretto.routines.naive import Naive
-from stretto.routines.routine import Machine, Refusal, Routine
+from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine
 from stretto.runtime import cache
 from stretto.tuning.catalog import Catalog, Offer
 from stretto.tuning.compiler import open_sizes, prepare
@@ -27,7 +26,8 @@ from stretto.tuning.trial import Bench, Trial, race
 Progress = Callable[[str, float, float], None]
 """Called with what is being done, how much work is done, and how much there is."""
 
-PROMISING = 1.35  # A routine whose first guess is slower than this many times the best is not refined.
+HOPELESS = 2.2  # A routine that is estimated at this many times the best is not timed.
+PROMISING = 1.25  # A routine whose first guess is slower than this many times the best is not refined.
 NEGLIGIBLE = 0.002  # Layers with less than this share of the estimated time keep their first guesses.
 SMALL_CONSTANT = 16  # Constants up to this size, such as axes and scales, may shape a kernel.
 
@@ -50,7 +50,7 @@ class Profiler:
         self.source, self.options, self.started = graph, options or Options(), started
         self.progress: Progress = progress or (lambda *_: None)
         self.graph = prepare(graph)
-        self.feeds = load_samples(graph, samples, shapes, limit=4)
+        self.feeds = load_samples(graph, samples, shapes, limit=8)
         sizes = open_sizes(self.graph, {name: np.shape(array) for name, array in self.feeds[0].items()})
         self.machine = Machine(host(self.options.isa), self.options.thread_count, sizes)
         self.catalog = Catalog(self.graph, self.machine, self.options.routines)
@@ -86,7 +86,7 @@ class Profiler:
             timed if any(len(routine.layers) == 1 for routine, _ in timed) else timed + estimated(self.catalog, layer)
         )
 
-    def adapter_time(self, adapter: Adapter) -> float:
+    def adapter_time(self, adapter: Routine) -> float:
         value = adapter.layer.output
         key = cache.key_of("adapter", self._machine_key, self._value_key(value), adapter.reads[value])
         if key not in self._adapters:
@@ -139,17 +139,27 @@ class Profiler:
     def _compete(self, offers: Sequence[Offer], refine: bool) -> list[tuple[int, dict[str, Any], float]]:
         """The offer, parameters and seconds of every candidate tried for one layer."""
         entries = [(offer, routine) for offer in offers for routine in offer.defaults()]
+        guesses: dict[Hashable, float] = {}
+        for _, routine in sorted(entries, key=lambda entry: entry[1].busy_seconds()):
+            guesses.setdefault(_role(routine), routine.busy_seconds())
+        entries = [entry for entry in entries if entry[1].busy_seconds() <= HOPELESS * guesses[_role(entry[1])]]
         owners = {Trial(self._bench, routine, self._arrays): offer for offer, routine in entries if not self._is_late()}
         if not owners:
             return []
         race(list(owners), 0.003)
         finalists: dict[Trial, tuple[Offer, list[tuple[Routine, float]]]] = {}
         best: dict[Hashable, float] = {}
-        for trial, offer in sorted(owners.items(), key=lambda entry: entry[0].time):
-            rivals = (len(offer.layers), *trial.routine.reads.items(), *trial.routine.writes.items())
-            winner, losers = trial, []
-            if refine and trial.time <= PROMISING * best.setdefault(rivals, trial.time):
-                winner, losers = self._refine(offer, trial)
+        refined: dict[Hashable, Params] = {}
+        first_times = {trial: trial.time for trial in owners}
+        for trial, offer in sorted(owners.items(), key=lambda entry: (len(entry[1].layers), entry[0].time)):
+            winner, losers, recipe = trial, [], offer.recipe
+            if refine and first_times[trial] <= PROMISING * best.setdefault(_role(trial.routine), first_times[trial]):
+                # What suited a routine on the last layer alone will suit it on a longer run.
+                if len(offer.layers) > 1 and (earlier := refined.get(offer.routine)):
+                    recipe = {name: [v for v in values if v == earlier.get(name)] for name, values in recipe.items()}
+                winner, losers = self._refine(offer, recipe, trial)
+                if len(offer.layers) == 1:
+                    refined[offer.routine] = winner.routine.params
             finalists[winner] = offer, losers
         if refine:
             race(list(finalists), 0.02)
@@ -159,10 +169,10 @@ class Profiler:
             for routine, ratio in [(winner.routine, 1.0), *losers]
         ]
 
-    def _refine(self, offer: Offer, best: Trial) -> tuple[Trial, list[tuple[Routine, float]]]:
+    def _refine(self, offer: Offer, recipe: Recipe, best: Trial) -> tuple[Trial, list[tuple[Routine, float]]]:
         """Vary one parameter at a time. Losers are returned with their times as multiples of the winner's."""
         losers: list[tuple[Routine, float]] = []
-        for name, values in offer.recipe.items():
+        for name, values in recipe.items():
             others = [offer.make({**best.routine.params, name: v}) for v in values if v != best.routine.params[name]]
             wanted = [routine for routine in others if routine and name != "layout"]
             if rivals := [Trial(self._bench, routine, self._arrays) for routine in wanted if not self._is_late()]:
@@ -198,3 +208,8 @@ class Profiler:
             content is not None,
             content.tolist() if content is not None and is_small else None,
         )
+
+
+def _role(routine: Routine) -> Hashable:
+    """Equal for routines that can take each other's place."""
+    return frozenset(routine.reads.items()), frozenset(routine.writes.items())

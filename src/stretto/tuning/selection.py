@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from stretto.graph import Node
@@ -46,6 +46,12 @@ def estimated(catalog: Catalog, layer: Node) -> list[Priced]:
     priced = [(routine, cost) for routine in routines if (cost := routine.estimate()) is not None]
     has_own = any(len(routine.layers) == 1 for routine, _ in priced)
     return priced if has_own else [(routine, routine.busy_seconds()) for routine in routines]
+
+
+def identity(routine: Routine) -> Hashable:
+    """Equal for routines that compile to the same stages."""
+    layers = tuple(routine.writes) if isinstance(routine, Adapter) else routine.layers
+    return type(routine), layers, tuple(sorted(routine.params.items()))
 
 
 def describe(catalog: Catalog, routine: Routine) -> Step:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from stretto.codegen.control import blocks, loop, tiles, when
+from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Array, Pointer, stack
 from stretto.codegen.values import Index, Val, constant, fma, maximum, minimum, where
 from stretto.graph import View
@@ -55,7 +56,8 @@ class Attention(Routine):
         extents = (self.images, self.heads, ceil_div(self.queries, band))
         with forward.kernel(self.name, product(extents)) as kernel:
             image, head, part = unravel(kernel.task, kernel.sizes(extents))
-            q, k, v, y, *mask = (Array(a.at(image, head), a.strides[2:]) for a in self._operands(kernel))
+            operands = self._operands(kernel)
+            q, k, v, y, *mask = (Array(a.at(image, head), a.strides[2:]) for a in operands)
             panel_width, keys = self.tiles[0].width(self.cpu), kernel.size(self.keys)
             turned = kernel.scratch(round_up(self.keys, panel_width) * self.depth)
             value_pitch = round_up(self.width, self.cpu.lanes)
@@ -73,6 +75,10 @@ class Attention(Routine):
                 count = minimum(stop - first, group)
                 self._score(q.starting_at(first), turned, scores, count, keys)
                 for row in loop(count):
+                    # A head's rows lie far apart, where the processor would not think of fetching the next head's.
+                    for array in operands[:3]:
+                        for column in range(0, self.machine.typical(array.shape[3]), LINE // 4):
+                            array.at(image, head + 1, first + row, column).prefetch()
                     shares[row] = self._soften(
                         Array(scores.at(row), [1]), [m.starting_at(first + row) for m in mask], keys
                     )

@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 
-from stretto.codegen.control import blocks, loop
-from stretto.codegen.memory import Array, Pointer
+from stretto.codegen.control import blocks
+from stretto.codegen.memory import Array
 from stretto.codegen.values import Index, maximum, minimum
 from stretto.graph import Node, Value
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.routines.cpu.contraction import Grid, Tile, ranked_tiles, store_tile
 from stretto.routines.cpu.depthwise import AveragePool, Depthwise, MaxPool
-from stretto.routines.cpu.lines import Line, LineRoutine, Source, is_image, source_of
+from stretto.routines.cpu.lines import Band, LineRoutine, is_image
 from stretto.routines.cpu.lookahead import Lookahead
 from stretto.routines.cpu.matrices import Matrices, is_pointwise
 from stretto.routines.cpu.product import Blocking, Panel, Product
 from stretto.routines.cpu.resize import Resize, Spread
-from stretto.routines.cpu.rows import Rows, Sink, is_float_layer, unravel
+from stretto.routines.cpu.rows import Put, Rows, Sink, is_float_layer, unravel
 from stretto.routines.cpu.stem import Stem
 from stretto.routines.forward import Forward, Kernel
 from stretto.routines.layout import LAST, byte_count
 from stretto.routines.routine import BYTES_PER_SECOND, STAGE_SECONDS, Params, Recipe, Routine, register
 
 MOST_LAYERS = 6
-BANDS_PER_THREAD = 8
 
 
 class Pointwise(LineRoutine):
-    """A 1×1 convolution of one line, with weights that stay in cache."""
+    """A 1×1 convolution with weights that stay in cache."""
 
     ops = ("Conv",)
 
@@ -41,25 +41,24 @@ class Pointwise(LineRoutine):
     def operations(self) -> int:
         return 2 * self.machine.typical(product(self.layer.output.dims) * self.layer.input(0).dims[1])
 
-    def lines_read(self, kernel: Kernel, y: Index) -> tuple[Index, Index]:
-        return y, y + 1
-
     def work_per_line(self) -> float:
         _, columns, _, width = map(self.machine.typical, self.layer.output.dims)
         return Tile.parse(self.params["tile"]).count(self.cpu, width, columns) * Matrices(self.layer).depth
 
-    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
+    def compute(self, kernel: Kernel, band: Band) -> None:
         matrices, tile, width = Matrices(self.layer), Tile.parse(self.params["tile"]), self.layer.output.dims[3]
         blocking = Blocking(tile, width, self.machine.typical(width), matrices.depth, is_resident=True)
         weights = Product(kernel, matrices.weights(), matrices.bias(), blocking)
-        left = Array(source(line.image, line.y).data, (source(line.image, line.y).strides[0], 1))
-        for column, count in blocks(matrices.columns, tile.width(self.cpu)):
-            assert isinstance(count, int)
+        for y in band.lines():
+            pixels = band.source(y)
+            for column, count in blocks(matrices.columns, tile.width(self.cpu)):
+                assert isinstance(count, int)
 
-            def finish(x: Index, sums: Grid) -> None:
-                store_tile(sums, sink.at(self.first_pixel(kernel, line) + x, column), count, matrices.instructions)
+                def finish(x: Index, sums: Grid) -> None:
+                    store_tile(sums, band.put_at(y, x, column), count, matrices.instructions)
 
-            weights.multiply(left, kernel.size(width), Panel(0, column, count), finish, line.ahead)
+                left = Array(pixels.data, (pixels.strides[0], 1))
+                weights.multiply(left, kernel.size(width), Panel(0, column, count), finish, band.ahead)
 
 
 LINKS: Sequence[type[LineRoutine]] = (Depthwise, Pointwise, MaxPool, AveragePool, Resize, Spread)
@@ -86,8 +85,16 @@ class Chain(Routine):
     def params_recipe(self) -> Recipe | None:
         if not self._is_worthwhile() or not (links := self._links()):
             return None
-        recipes = [{**(link.params_recipe() or {})} for link in links]
-        return {f"{name}{i}": v[:2] for i, recipe in enumerate(recipes) for name, v in recipe.items() if name != "parts"}
+        # Each trial compiles the whole chain, so only its busiest layer has alternatives.
+        busiest = max(links, key=lambda link: link.operations() if isinstance(link, Pointwise | Stem) else 0)
+        recipe: Recipe = {
+            f"{name}{position}": values[: 2 if link is busiest else 1]
+            for position, link in enumerate(links)
+            for name, values in (link.params_recipe() or {}).items()
+            if name != "parts"
+        }
+        self.init({name: values[0] for name, values in recipe.items()})
+        return recipe | {"band": bands} if (bands := self._bands()) else None
 
     def init(self, params: Params) -> None:
         super().init(params)
@@ -102,6 +109,9 @@ class Chain(Routine):
     def operations(self) -> int:
         return sum(link.operations() for link in self.links)
 
+    def cycles(self) -> float:
+        return sum(link.cycles() for link in self.links)
+
     def estimate(self) -> float | None:
         """Only what would have left the core's cache is saved."""
         saved = sum(max(0, self._bytes(layer.output) - self.cpu.l2) for layer in self.layers[:-1])
@@ -109,46 +119,62 @@ class Chain(Routine):
         return separate - saved / BYTES_PER_SECOND / self.machine.threads if saved else None
 
     def compile(self, forward: Forward) -> None:
-        images, _, height, _ = self.layer.output.dims
-        band = ceil_div(self.machine.typical(images * height), BANDS_PER_THREAD * self.machine.threads)
-        with forward.kernel(self.name, images * ceil_div(height, band)) as kernel:
-            image, number = unravel(kernel.task, kernel.sizes((images, ceil_div(height, band))))
-            progress = kernel.scratch(len(self.links), "int64")
+        (images, _, height, _), lines = self.layer.output.dims, self.params["band"]
+        with forward.kernel(self.name, images * ceil_div(height, lines)) as kernel:
+            image, number = unravel(kernel.task, kernel.sizes((images, ceil_div(height, lines))))
+            ranges = self._ranges(kernel, number * lines, (number + 1) * lines)
+            done = kernel.scratch(len(self.links), "int64")
             with kernel.once_per(kernel.task + image, leaves=kernel.task + image + 1):
-                y = number * band
-                for position in reversed(range(len(self.links))):
-                    progress[position] = y
-                    y = maximum(self.links[position].lines_read(kernel, y)[0], 0)
-            sink = Sink.of(kernel, self.layer, LAST)
-            self._advance(kernel, len(self.links) - 1, progress, image, (number + 1) * band, lambda _: sink, {})
+                for position, (first, _) in enumerate(ranges):
+                    done[position] = first
+            rings = [_Ring(kernel, link, image, size) for link, size in zip(self.links, self._ring_sizes(lines) or ())]
+            sources = [self.links[0].source(kernel, image), *(ring.line for ring in rings)]
+            destinations = [*(ring.put_at for ring in rings), self.links[-1].destination(kernel, image)]
+            for position, (link, (first, stop)) in enumerate(zip(self.links, ranges)):
+                channels, ahead = self.machine.typical(link.layer.output.dims[1]), []
+                if link is max(self.links, key=lambda link: link.operations()) and link.work_per_line():
+                    upcoming = self.links[0].upcoming_input(kernel, image, ranges[0][1] - 1, self._lines(self.links[0]))
+                    ahead = [Lookahead(upcoming, self._lines(link) * link.work_per_line())]
+                ends = sources[position], destinations[position]
+                link.compute(kernel, Band(image, maximum(done[position], first), stop, 0, channels, *ends, ahead))
+                done[position] = stop
 
-    def _advance(
-        self, kernel: Kernel, position: int, progress: Pointer, image: Index, stop: Index, sink: Callable[[Line], Sink], ahead: Mapping[Routine, Lookahead],
-    ) -> None:
-        """Have one layer compute its lines up to ``stop``, and the layers before it what that takes."""
-        link, x = self.links[position], self.layers[position].input(0)
-        _, channels, height, _ = link.layer.output.dims
-        for y in loop(progress[position], minimum(stop, kernel.size(height))):
-            if link is self.links[-1]:
-                ahead = self._lookaheads(kernel, image, y)
-            if position:
-                ring = _Ring(kernel, self.links[position - 1], link.reach())
-                self._advance(kernel, position - 1, progress, image, link.lines_read(kernel, y)[1], ring.sink, ahead)
-            line = Line(image, y, 0, self.machine.typical(channels), [ahead[link]] if link in ahead else [])
-            link.compute(kernel, ring.line if position else source_of(kernel, x), sink(line), line)
-            progress[position] = y + 1
+    def _ranges(self, kernel: Kernel, first: Index, stop: Index) -> list[tuple[Index, Index]]:
+        """The lines of each layer that these lines of the last depend on."""
+        ranges = []
+        for link in reversed(self.links):
+            first, stop = maximum(first, 0), minimum(stop, kernel.size(link.layer.output.dims[2]))
+            ranges.append((first, stop))
+            first, stop = link.lines_read(kernel, first)[0], link.lines_read(kernel, maximum(stop - 1, 0))[1]
+        return ranges[::-1]
 
-    def _lookaheads(self, kernel: Kernel, image: Index, y: Index) -> dict[Routine, Lookahead]:
-        """While line ``y`` is made, the busiest layer fetches the input for the next."""
-
-        def lines(link: Routine) -> float:
-            return self.machine.typical(link.layer.output.dims[2]) / self.machine.typical(self.layer.output.dims[2])
-
-        host, first_y = max(self.links, key=lambda link: link.operations()), y
+    def _ring_sizes(self, lines: int) -> list[int] | None:
+        """How many lines of each layer but the last a band needs."""
+        sizes = [lines]
         for link in self.links[:0:-1]:
-            first_y = link.lines_read(kernel, first_y)[1] - 1
-        regions = self.links[0].upcoming_input(kernel, image, first_y, lines(self.links[0]))
-        return {host: Lookahead(regions, lines(host) * host.work_per_line())} if host.work_per_line() else {}
+            if (reach := link.reach(sizes[-1])) is None:
+                return None
+            sizes.append(reach)
+        return sizes[:0:-1]
+
+    def _lines(self, link: LineRoutine) -> float:
+        """How many lines a layer adds for each band."""
+        own, last = (self.machine.typical(layer.output.dims[2]) for layer in (link.layer, self.layer))
+        return self.params["band"] * own / last
+
+    def _bands(self) -> list[int]:
+        """Heights at which the rings fit the cache and the threads have equal work, the tallest first."""
+        height, fitting = self.machine.typical(self.layer.output.dims[2]), []
+        for wish in (8, 4, 2, 1):
+            lines = ceil_div(height, round_up(ceil_div(height, wish), self.machine.threads))
+            if (sizes := self._ring_sizes(lines)) is None:
+                return []
+            line_bytes = (
+                self._bytes(y := layer.output) / self.machine.typical(y.dims[0] * y.dims[2]) for layer in self.layers
+            )
+            if wish == 1 or sum(map(operator.mul, sizes, line_bytes)) <= self.cpu.l2 // 2:
+                fitting.append(lines)
+        return list(dict.fromkeys(fitting))[:2]
 
     def _links(self) -> list[LineRoutine]:
         links = []
@@ -175,17 +201,18 @@ class Chain(Routine):
 class _Ring:
     """The last few lines of a layer's result."""
 
-    def __init__(self, kernel: Kernel, producer: LineRoutine, lines: int) -> None:
+    def __init__(self, kernel: Kernel, producer: LineRoutine, image: Index, lines: int) -> None:
         _, channels, _, width = producer.layer.output.dims
         lanes = kernel.function.cpu.lanes
-        self.kernel, self.producer, self.lines = kernel, producer, lines
+        self.kernel, self.producer, self.image, self.lines = kernel, producer, image, lines
         self.pitch = round_up(channels, lanes) if producer.machine.typical(channels) > lanes // 2 else channels
         size = round_up(width * self.pitch, 32) + 16
         self.data, self.size = kernel.scratch(lines * size), kernel.size(size)
 
-    def line(self, image: Index, y: Index) -> Array:
+    def line(self, y: Index) -> Array:
         return Array(self.data + y % self.lines * self.size, (self.pitch, 1))
 
-    def sink(self, line: Line) -> Sink:
-        origin = self.line(line.image, line.y).at(-self.producer.first_pixel(self.kernel, line))
-        return Sink.of(self.kernel, self.producer.layer, LAST, Rows.evenly(origin, self.pitch))
+    def put_at(self, y: Index, x: Index, channel: Index) -> Put:
+        first = self.producer.first_pixel(self.kernel, self.image, y)
+        rows = Rows.evenly(self.line(y).at(-first), self.pitch)
+        return Sink.of(self.kernel, self.producer.layer, LAST, rows).at(first + x, channel)

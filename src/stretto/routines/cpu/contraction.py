@@ -53,8 +53,8 @@ class Tile:
     def count(self, cpu: Cpu, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.width(cpu))
 
-    def heights(self, rows: Dim) -> list[int]:
-        """The tile's height, then those of the lower tiles that cover what is left of ``rows``."""
+    def heights(self, rows: Dim | None) -> list[int]:
+        """The tile's height, then those of the lower tiles that cover what is left of ``rows``, or of any number."""
         if isinstance(rows, int):
             return [height for height in (self.rows, rows % self.rows) if 0 < height <= rows]
         return sorted({self.rows, min(self.rows, 3), 1}, reverse=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -13,8 +14,8 @@ from stretto.codegen.values import Index, Val, as_value, constant, fma
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import window
 from stretto.routines.cpu.functions import larger
-from stretto.routines.cpu.lines import Line, Source, WindowRoutine, is_image, spans, taps_inside
-from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside
+from stretto.routines.cpu.lines import Band, WindowRoutine, is_image, spans, taps_inside
+from stretto.routines.cpu.rows import is_float_layer, is_inside
 from stretto.routines.forward import Kernel
 from stretto.routines.routine import Recipe, register
 
@@ -28,6 +29,7 @@ class Sliding(WindowRoutine):
     """One vector of channels at a time, ``span`` neighbouring outputs are held in registers and share their loads."""
 
     padding = 0.0
+    best_band = 8
 
     def params_recipe(self) -> Recipe | None:
         if not (is_float_layer(self.layer) and is_image(self.layer.output) and self.suits()):
@@ -60,41 +62,45 @@ class Sliding(WindowRoutine):
     def finish(self, kernel: Kernel, total: Val, y: Index, x: Index) -> Val:
         return total
 
-    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
-        shape, (height, width) = self.window, kernel.sizes(self.layer.input(0).dims[2:])
-        pad_left, outputs = kernel.size(shape.pads_begin[1]), kernel.size(self.layer.output.dims[3])
-        (top, _), begin = self.lines_read(kernel, line.y), self.begin(kernel)
-        first_tap, stop_tap = taps_inside(shape, 0, top, height)
-        padding = kernel.constant(np.full(self.cpu.lanes, self.padding, np.float32))
-        for x, length, at_edge in spans(shape, pad_left, width, outputs, self.params["span"]):
-            left = x * shape.strides[1] - pad_left
-            uses: dict[int, list[tuple[int, int]]] = {}
-            for output, tap in np.ndindex(length, shape.kernel[1]):
-                uses.setdefault(output * shape.strides[1] + tap * shape.dilations[1], []).append((output, tap))
-            for offset, count in vectors(line.channels):
-                channel = line.first_channel + offset
-                initial, combiner = begin(channel)
-                totals = [Variable(initial) for _ in range(length)]
-                for tap_down in loop(first_tap, stop_tap):
-                    pixels = source(line.image, top + tap_down * shape.dilations[0]).starting_at(left, channel)
-                    combine, values = combiner(tap_down), [total.value for total in totals]
-                    for column in sorted(uses):
-                        pixel = pixels.at(column)
-                        if at_edge and isinstance(left, int) and isinstance(width, int):
-                            if not 0 <= left + column < width:
-                                continue
-                        elif at_edge:
-                            pixel = choose(is_inside([left + column], [width]), pixel, padding)
-                        value = pixel.load(count=count)
-                        for output, tap in uses[column]:
-                            values[output] = combine(values[output], value, tap)
-                    for lookahead in line.ahead:
-                        lookahead.advance(length)
-                    for total, value in zip(totals, values):
-                        total.value = value
-                put = sink.at(self.first_pixel(kernel, line) + x, channel)
-                for output, total in enumerate(totals):
-                    put(output, 0, self.finish(kernel, total.value, line.y, x + output), count)
+    def compute(self, kernel: Kernel, band: Band) -> None:
+        height, width = kernel.sizes(self.layer.input(0).dims[2:])
+        pad, outputs = kernel.size(self.window.pads_begin[1]), kernel.size(self.layer.output.dims[3])
+        begin, padding = self.begin(kernel), kernel.constant(np.full(self.cpu.lanes, self.padding, np.float32))
+        for offset, count in vectors(band.channels):
+            channel = band.first_channel + offset
+            for y in band.lines():
+                top, _ = self.lines_read(kernel, y)
+                first_tap, stop_tap = taps_inside(self.window, 0, top, height)
+                for x, length, at_edge in spans(self.window, pad, width, outputs, self.params["span"]):
+                    left, (initial, combiner) = x * self.window.strides[1] - pad, begin(channel)
+                    totals = [Variable(initial) for _ in range(length)]
+                    for tap in loop(first_tap, stop_tap):
+                        pixels = band.source(top + tap * self.window.dilations[0]).starting_at(left, channel)
+
+                        def load(column: int) -> Val | None:
+                            if not at_edge:
+                                return pixels.at(column).load(count=count)
+                            if isinstance(left, int) and isinstance(width, int):
+                                return pixels.at(column).load(count=count) if 0 <= left + column < width else None
+                            is_real = is_inside([left + column], [width])
+                            return choose(is_real, pixels.at(column), padding).load(count=count)
+
+                        self._slide(totals, load, combiner(tap))
+                        for lookahead in band.ahead:
+                            lookahead.advance(length)
+                    put = band.put_at(y, x, channel)
+                    for output, total in enumerate(totals):
+                        put(output, 0, self.finish(kernel, total.value, y, x + output), count)
+
+    def _slide(self, totals: list[Variable], load: Callable[[int], Val | None], combine: Combine) -> None:
+        """Take in one line of the windows. Each input is loaded once, for all the outputs that it is part of."""
+        uses: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for output, tap in np.ndindex(len(totals), self.window.kernel[1]):
+            uses[output * self.window.strides[1] + tap * self.window.dilations[1]].append((output, tap))
+        for column in sorted(uses):
+            if (value := load(column)) is not None:
+                for output, tap in uses[column]:
+                    totals[output].value = combine(totals[output].value, value, tap)
 
 
 @register

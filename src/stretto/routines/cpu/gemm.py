@@ -105,7 +105,9 @@ class Gemm(Blocked):
 
         return multiply
 
-    def _lookahead(self, kernel: Kernel, product: Product, block: Block, sink: Sink, column: Index, width: int) -> Lookahead:
+    def _lookahead(
+        self, kernel: Kernel, product: Product, block: Block, sink: Sink, column: Index, width: int
+    ) -> Lookahead:
         """Each panel fetches its share of the next block's rows, in tensors that do not fit the core's cache."""
         rows, regions = self.machine.typical(self.rows), []
         tensors = [(sink.target, self.columns), *((extra, self.columns) for extra in sink.extras)]

@@ -1,4 +1,4 @@
-"""Routines that compute a channels-last image one line at a time."""
+"""Routines that compute a channels-last image in bands of lines."""
 
 from __future__ import annotations
 
@@ -9,36 +9,43 @@ from stretto.codegen.control import either, loop, repeat_while
 from stretto.codegen.memory import Array, Variable
 from stretto.codegen.values import Index, maximum, minimum
 from stretto.graph import Value
-from stretto.graph.dims import ceil_div
+from stretto.graph.dims import ceil_div, round_up
 from stretto.ops.windows import Window, window
 from stretto.routines.cpu.blocked import TASK_CYCLES
 from stretto.routines.cpu.lookahead import Lookahead, Region
-from stretto.routines.cpu.rows import Sink, replaceable_extras, unravel
+from stretto.routines.cpu.rows import Put, Sink, replaceable_extras, unravel
 from stretto.routines.forward import Forward, Kernel
 from stretto.routines.layout import LAST, byte_count
 from stretto.routines.routine import Params, Routine
 
-Source = Callable[[Index, Index], Array]
-"""A line of the input, by image and y, indexed by x and channel."""
-
 
 @dataclass(frozen=True)
-class Line:
-    """A line of the result to compute: ``channels`` channels from ``first_channel`` on."""
+class Band:
+    """Lines ``first`` to ``stop`` of one image, and in them ``channels`` channels from ``first_channel`` on."""
 
     image: Index
-    y: Index
+    first: Index
+    stop: Index
     first_channel: Index
     channels: int
+    source: Callable[[Index], Array]
+    """A line of the input, indexed by x and channel."""
+    put_at: Callable[[Index, Index, Index], Put]
+    """Stores results relative to a line, an x and a channel."""
     ahead: Sequence[Lookahead] = ()
-    """To be advanced by the routine's ``work_per_line`` in all."""
+    """To be advanced by the routine's ``work_per_line`` for each line."""
+
+    def lines(self) -> Iterator[Index]:
+        return loop(self.first, self.stop)
 
 
 class LineRoutine(Routine):
-    """Tasks are bands of lines. With the parameter ``parts``, the channels are cut up first."""
+    """Tasks are bands. With the parameter ``parts``, the channels are cut up first."""
 
     pitched = True
     input_layout = LAST
+    best_band = 1
+    """How many lines it takes to make good use of the first-level cache."""
 
     def init(self, params: Params) -> None:
         super().init(params)
@@ -46,23 +53,23 @@ class LineRoutine(Routine):
         self.declare(self.layer.extras, LAST)
         self.overwrites = replaceable_extras(self.layer)
 
-    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
+    def compute(self, kernel: Kernel, band: Band) -> None:
         raise NotImplementedError
 
     def lines_read(self, kernel: Kernel, y: Index) -> tuple[Index, Index]:
         """The range of input lines that an output line needs. It may extend into the padding."""
-        raise NotImplementedError
+        return y, y + 1
 
-    def reach(self) -> int:
-        """The greatest length of such a range."""
-        return 1
+    def reach(self, lines: int) -> int | None:
+        """The most input lines that so many output lines need, if that is known."""
+        return lines
 
     def work_per_line(self) -> float:
         """How far a line's computation advances lookaheads; 0 if it does not."""
         return 0
 
     def upcoming_input(self, kernel: Kernel, image: Index, y: Index, lines: float) -> list[Region]:
-        """The input that the next ``lines`` lines after ``y`` will be the first to need."""
+        """The input that the ``lines`` lines after ``y`` will be the first to need."""
         x, typical = self.layer.input(0), self.machine.typical
         if typical(byte_count(x)) < self.cpu.l2:
             return []
@@ -72,26 +79,33 @@ class LineRoutine(Routine):
             return [Region(array.at(image, 0, stop), count * typical(kernel.forward.reads[x].view.strides[3]))]
         return [Region(array.at(image, channel, stop), count) for channel in range(typical(x.dims[1]))]
 
-    def first_pixel(self, kernel: Kernel, line: Line) -> Index:
-        """The row of the sink at which a line starts."""
+    def source(self, kernel: Kernel, image: Index) -> Callable[[Index], Array]:
+        x = kernel.read(self.layer.input(0))
+        return lambda y: Array(x.at(image, 0, y), (x.strides[3], x.strides[1]))
+
+    def first_pixel(self, kernel: Kernel, image: Index, y: Index) -> Index:
+        """The row of the result at which a line starts."""
         height, width = kernel.sizes(self.layer.output.dims[2:])
-        return (line.image * height + line.y) * width
+        return (image * height + y) * width
+
+    def destination(self, kernel: Kernel, image: Index) -> Callable[[Index, Index, Index], Put]:
+        sink = Sink.of(kernel, self.layer, LAST)
+        return lambda y, x, channel: sink.at(self.first_pixel(kernel, image, y) + x, channel)
 
     def compile(self, forward: Forward) -> None:
         images, channels, height, _ = self.layer.output.dims
         parts, typical = self.params.get("parts", 1), self.machine.typical
         line_cycles = (self.cycles() + self.traffic() / 32) / (parts * typical(images * height))
-        band = max(1, min(int(TASK_CYCLES / line_cycles), typical(height) * parts // (4 * self.machine.threads)))
-        bands = ceil_div(height, band)
+        count = ceil_div(typical(height), max(self.best_band, int(TASK_CYCLES / line_cycles)))
+        lines = ceil_div(typical(height), round_up(count, ceil_div(self.machine.threads, parts * typical(images))))
+        bands, share = ceil_div(height, lines), typical(channels) // parts
         with forward.kernel(self.name, parts * images * bands) as kernel:
             part, image, number = unravel(kernel.task, kernel.sizes((parts, images, bands)))
-            source, sink = source_of(kernel, self.layer.input(0)), Sink.of(kernel, self.layer, LAST)
-            share = self.machine.typical(channels) // parts
-            for y in loop(number * band, minimum((number + 1) * band, kernel.size(height))):
-                ahead = []
-                if parts == 1 and (work := self.work_per_line()):
-                    ahead = [Lookahead(self.upcoming_input(kernel, image, y, 1), work)]
-                self.compute(kernel, source, sink, Line(image, y, part * share, share, ahead))
+            first, stop, ahead = number * lines, minimum((number + 1) * lines, kernel.size(height)), []
+            if parts == 1 and bands != 1 and (work := self.work_per_line()):
+                ahead = [Lookahead(self.upcoming_input(kernel, image, stop - 1, lines), lines * work)]
+            ends = self.source(kernel, image), self.destination(kernel, image)
+            self.compute(kernel, Band(image, first, stop, part * share, share, *ends, ahead))
 
 
 class WindowRoutine(LineRoutine):
@@ -101,15 +115,10 @@ class WindowRoutine(LineRoutine):
 
     def lines_read(self, kernel: Kernel, y: Index) -> tuple[Index, Index]:
         top = y * self.window.strides[0] - kernel.size(self.window.pads_begin[0])
-        return top, top + self.reach()
+        return top, top + self.window.extents[0]
 
-    def reach(self) -> int:
-        return self.window.extents[0]
-
-
-def source_of(kernel: Kernel, value: Value) -> Source:
-    x = kernel.read(value)
-    return lambda image, y: Array(x.at(image, 0, y), (x.strides[3], x.strides[1]))
+    def reach(self, lines: int) -> int:
+        return (lines - 1) * self.window.strides[0] + self.window.extents[0]
 
 
 def is_image(value: Value) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stretto.codegen.control import loop
 from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Pointer, Variable
 
@@ -26,6 +27,6 @@ class Lookahead:
     def advance(self, work: float) -> None:
         for position, rate in self._streams:
             distance, first = math.ceil(rate * work), Pointer.from_word(position.value, "uint8")
-            for offset in range(0, distance, LINE):
+            for offset in (range if distance <= 16 * LINE else loop)(0, distance, LINE):
                 (first + offset).prefetch()
             position.value += distance

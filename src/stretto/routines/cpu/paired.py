@@ -65,7 +65,9 @@ def paired_tiles(cpu: Cpu, rows: int, depth: int, columns: int, count: int = 3) 
     shapes = []
     for width in range(2, min(ceil_div(columns, cpu.lanes), 4) + 1):
         tallest = min((cpu.registers - 2 * width - 4) // width, rows)
-        shapes += [Tile(height, width, paired=True) for height in range(tallest - 3, tallest + 1) if height * width >= 15]
+        shapes += [
+            Tile(height, width, paired=True) for height in range(tallest - 3, tallest + 1) if height * width >= 15
+        ]
     return best_tiles(shapes, cpu, rows, depth, columns, count) if shapes and depth % 2 == 0 else []
 
 
@@ -108,7 +110,9 @@ class PairedProduct(Product):
         for k, _ in vectors(self.depth, unroll=4):
             (target + k).store((target + k).load() * inverse.value)
 
-    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()) -> None:
+    def multiply(
+        self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()
+    ) -> None:
         with when(self.has_wild_rows[0], likely=False):
             for row in loop(count):
                 with when(self.notes.at(panel.matrix, row)[IS_WILD].differs(0.0)):

@@ -31,6 +31,10 @@ class Blocking:
     is_resident: bool = False
     """Whether the weights stay in cache from block to block, and so need no prefetching."""
 
+    def tile_heights(self) -> list[int]:
+        is_even = self.height % self.tile.rows == 0 or self.height == self.rows
+        return self.tile.heights(self.rows if is_even else None)
+
 
 @dataclass(frozen=True)
 class Panel:
@@ -80,14 +84,16 @@ class Product:
         start = self.weights + panel.column * (self.matrices * self.depth) + panel.matrix * size
         return panel_at(start, self.tile, panel.width)
 
-    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()) -> None:
+    def multiply(
+        self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()
+    ) -> None:
         weights, part, tile = self.panel(panel), self.blocking.part, self.tile
         size = part * round_up(panel.width, self.cpu.lanes // tile.fold)
         is_resident = self.blocking.is_resident or 4 * self.matrices * self.depth * self.columns <= self.cpu.l1
         for k in loop(0, self.depth, part):
             following = [] if is_resident else [Region(weights.at(k + part), size)]
             own = Lookahead(following, part * ceil_div(self.blocking.height, tile.rows))
-            for row, height in tiles(count, tile.heights(self.blocking.rows)):
+            for row, height in tiles(count, self.blocking.tile_heights()):
                 sums = Sums(height, panel.width, tile)
                 for is_first in either(equal(k, 0)):
                     sums.start(self.start(panel, row) if is_first else self.resume(row))

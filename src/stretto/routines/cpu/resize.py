@@ -7,10 +7,10 @@ import numpy as np
 from stretto.codegen.control import loop, vectors
 from stretto.codegen.math import clamp
 from stretto.codegen.values import Index, Val, as_value, constant, fma, intrinsic, where
+from stretto.graph.dims import ceil_div, is_nonnegative
 from stretto.ops.resize import coordinate, scales
 from stretto.routines.cpu import functions
-from stretto.routines.cpu.lines import Line, LineRoutine, Source, is_image
-from stretto.routines.cpu.rows import Sink
+from stretto.routines.cpu.lines import Band, LineRoutine, is_image
 from stretto.routines.forward import Kernel
 from stretto.routines.routine import Recipe, register
 
@@ -42,23 +42,24 @@ class Resize(Resampling):
         )
         return super().params_recipe() if is_spatial else None
 
-    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
-        ys, down = self._neighbours(kernel, 2, line.y)
-        lines = [source(line.image, y) for y in ys]
-        for x in loop(kernel.size(self.layer.output.dims[3])):
-            xs, across = self._neighbours(kernel, 3, x)
-            put = sink.at(self.first_pixel(kernel, line) + x, 0)
-            corners = [[pixels.at(at) for at in xs] for pixels in lines]
-            for channel, count in vectors(line.channels, unroll=2):
-                values = [_blend([(pixel + channel).load(count=count) for pixel in row], across) for row in corners]
-                put(0, channel, _blend(values, down), count)
+    def compute(self, kernel: Kernel, band: Band) -> None:
+        for y in band.lines():
+            ys, down = self._neighbours(kernel, 2, y)
+            lines = [*map(band.source, ys)]
+            for x in loop(kernel.size(self.layer.output.dims[3])):
+                xs, across = self._neighbours(kernel, 3, x)
+                put, corners = band.put_at(y, x, 0), [[pixels.at(at) for at in xs] for pixels in lines]
+                for channel, count in vectors(band.channels, unroll=2):
+                    values = [_blend([(pixel + channel).load(count=count) for pixel in row], across) for row in corners]
+                    put(0, channel, _blend(values, down), count)
 
     def lines_read(self, kernel: Kernel, y: Index) -> tuple[Index, Index]:
         ys, _ = self._neighbours(kernel, 2, y)
         return ys[0], ys[-1] + 1
 
-    def reach(self) -> int:
-        return 2
+    def reach(self, lines: int) -> int | None:
+        old, new = self.layer.input(0).dims[2], self.layer.output.dims[2]
+        return lines + 2 if is_nonnegative(new - old) and ((scales(self.layer) or ())[2] or 1) >= 1 else None
 
     def _neighbours(self, kernel: Kernel, axis: int, index: Index) -> tuple[list[Val], Val]:
         """The one or two input positions that an output position reads, and the second one's share."""
@@ -88,14 +89,19 @@ class Spread(Resampling):
         line = y // self.layer.attrs["factor"][0]
         return line, line + 1
 
-    def compute(self, kernel: Kernel, source: Source, sink: Sink, line: Line) -> None:
+    def reach(self, lines: int) -> int:
+        return ceil_div(lines, self.layer.attrs["factor"][0]) + 1
+
+    def compute(self, kernel: Kernel, band: Band) -> None:
         (down, across), (row_classes, column_classes) = self.layer.attrs["factor"], self.layer.attrs["classes"]
-        row_class = kernel.constant(np.array(row_classes, np.int64))[line.y % down]
-        cells = source(line.image, line.y // down).starting_at(0, row_class * (max(column_classes) + 1) * line.channels)
-        for cell in loop(kernel.size(self.layer.input(0).dims[3])):
-            for channel, count in vectors(line.channels):
-                put = sink.at(self.first_pixel(kernel, line) + cell * across, channel)
-                pixel = cells.at(cell, channel)
-                values = {kind: (pixel + kind * line.channels).load(count=count) for kind in sorted({*column_classes})}
-                for x, kind in enumerate(column_classes):
-                    put(x, 0, values[kind], count)
+        for y in band.lines():
+            row_class = kernel.constant(np.array(row_classes, np.int64))[y % down]
+            cells = band.source(y // down).starting_at(0, row_class * (max(column_classes) + 1) * band.channels)
+            for cell in loop(kernel.size(self.layer.input(0).dims[3])):
+                for channel, count in vectors(band.channels):
+                    put, pixel = band.put_at(y, cell * across, channel), cells.at(cell, channel)
+                    values = [
+                        (pixel + kind * band.channels).load(count=count) for kind in range(max(column_classes) + 1)
+                    ]
+                    for x, kind in enumerate(column_classes):
+                        put(x, 0, values[kind], count)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from stretto.codegen.control import vectors
 from stretto.codegen.memory import Array, Pointer
@@ -98,9 +98,6 @@ class Sink:
     def of(kernel: Kernel, layer: Node, layout: str, target: Rows | None = None) -> Sink:
         extras = [Rows.read(kernel, value, layout, layer.output.dims) for value in layer.extras]
         return Sink(layer, target or Rows.written(kernel, layer.output, layout), extras)
-
-    def into(self, target: Rows) -> Sink:
-        return replace(self, target=target)
 
     def at(self, row: Index, column: Index) -> Put:
         target, extras = self.target.window(row, column), [extra.window(row, column) for extra in self.extras]

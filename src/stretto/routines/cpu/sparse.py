@@ -64,7 +64,9 @@ class SparseProduct(Product):
             nonzeros.value += count_bits(mask)
         self.nonzeros[0] = nonzeros.value
 
-    def multiply(self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()) -> None:
+    def multiply(
+        self, left: Array, count: Index, panel: Panel, finish: Finish, ahead: Sequence[Lookahead] = ()
+    ) -> None:
         can_switch = self.tile.rows > 1 and self.depth % self.part == 0
         for is_dense in either(can_switch and self.nonzeros[0] > count * int(DENSE * self.depth)):
             if is_dense:

@@ -1,0 +1,84 @@
+"""Whole plans, compiled, to be checked and timed against each other."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stretto.errors import InputError
+from stretto.runtime.executable import Executable, Frame, ShapeNotCovered
+from stretto.signature import conform
+from stretto.tuning.catalog import Catalog
+from stretto.tuning.compiler import build
+from stretto.tuning.selection import Selection
+
+Feed = Mapping[str, Any]
+TURNS, TURN_SECONDS, MOST_RUNS = 6, 0.06, 30
+
+
+class Contender:
+    def __init__(self, catalog: Catalog, selection: Selection) -> None:
+        self.selection, self.program = selection, build(catalog, selection.steps)
+        self._frame = Frame(Executable(self.program, catalog.machine.threads))
+        self.error = math.inf
+        self.stage_times: list[np.ndarray] = []
+
+    def run(self, feed: Feed) -> list[Any]:
+        try:
+            return self._frame.run(conform(self.program.inputs, feed, self.program.defaults))
+        except ShapeNotCovered:
+            shapes = ", ".join(f"{name!r} {list(np.shape(array))}" for name, array in feed.items())
+            raise InputError(f"cannot tune at the shapes {shapes}: they are empty or do not fit the model") from None
+
+    def check(self, expected: Sequence[tuple[Feed, Mapping[str, Any]]]) -> None:
+        """Set ``error``, from feeds and their reference outputs."""
+        names = [info.name for info in self.program.outputs]
+        pairs = [(y, outputs[name]) for feed, outputs in expected for name, y in zip(names, self.run(feed))]
+        self.error = max((relative_error(*pair) for pair in pairs), default=0.0)
+
+    def take_turn(self, feeds: Sequence[Feed]) -> None:
+        """The first run is not counted: it displaces the rivals' weights. Inputs change, as they will in use."""
+        stop = time.perf_counter() + TURN_SECONDS
+        self.run(feeds[-1])
+        for _ in range(MOST_RUNS):
+            feed = feeds[len(self.stage_times) % len(feeds)]
+            self.stage_times.append(self._frame.time(conform(self.program.inputs, feed, self.program.defaults)))
+            if time.perf_counter() > stop:
+                break
+
+    @property
+    def time(self) -> float:
+        return float(np.median(np.sum(self.stage_times, axis=1)))
+
+    def step_times(self) -> list[float]:
+        steps, count = np.array([stage.step for stage in self.program.stages], int), len(self.selection.steps)
+        return np.bincount(steps, np.median(self.stage_times, axis=0), count).astype(float).tolist()
+
+
+def time_in_turns(rivals: Sequence[Contender], feeds: Sequence[Feed], deadline: float = math.inf) -> None:
+    """On the feeds that have the first one's shapes."""
+    alike = [feed for feed in feeds if all(np.shape(feed[name]) == np.shape(feeds[0][name]) for name in feed)]
+    for rival in rivals:
+        rival.stage_times = []
+    for _ in range(TURNS):
+        for rival in rivals:
+            rival.take_turn(alike)
+        if time.monotonic() > deadline:
+            break
+
+
+def relative_error(result: Any, reference: Any) -> float:
+    """‖result − reference‖ / ‖reference‖ over the finite elements. The others must be the same."""
+    if not isinstance(reference, np.ndarray) or reference.dtype.kind not in "fiub":
+        return 0.0
+    if np.shape(result) != reference.shape:
+        return math.inf
+    got, wanted = np.asarray(result, np.float64), reference.astype(np.float64)
+    finite = np.isfinite(wanted)
+    if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return math.inf
+    return float(np.linalg.norm(got[finite] - wanted[finite]) / (np.linalg.norm(wanted[finite]) or 1.0))

@@ -1,0 +1,83 @@
+"""Runs one routine alone, with its tensors fenced in."""
+
+import ctypes
+import mmap
+from dataclasses import replace
+
+import numpy as np
+
+import stretto
+from stretto import ops, system
+from stretto.codegen.cpu import LINE, host
+from stretto.graph import Value
+from stretto.routines.layout import FIRST, nesting
+from stretto.routines.routine import Machine
+from stretto.runtime.executable import Executable, Frame
+from stretto.tuning.assembly import assemble
+from stretto.tuning.catalog import SERIAL, Catalog
+from stretto.tuning.compiler import open_sizes, prepare
+
+ISAS = ("avx512", "avx2", "generic")
+POISON = 0xFF  # As a float, this is a NaN, which spoils any result that reads it.
+
+
+def catalog_of(model, feeds, isa):
+    """For a processor with tiny caches, so that small layers are blocked, chained and prefetched like large ones."""
+    graph = prepare(stretto.read(model))
+    sizes = open_sizes(graph, {name: array.shape for name, array in feeds.items()})
+    return Catalog(graph, Machine(replace(host(isa), l1=1 << 10, l2=1 << 14, l3=1 << 16), 2, sizes))
+
+
+def candidates(offer):
+    """The first guesses, and each other value of each parameter."""
+    for start in offer.starts:
+        varied = [{**start, name: value} for name, values in offer.recipe.items() for value in values[1:]]
+        for params in [start, *(p for p in varied if p.get("layout") == start.get("layout") and not p.get(SERIAL))]:
+            if routine := offer.make(params):
+                yield routine
+
+
+def fenced(shape, dtype):
+    """An array between poisoned bytes and a page that cannot be touched, and those bytes."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    length = (size // mmap.PAGESIZE + 2) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, length + mmap.PAGESIZE), np.uint8)
+    block[:length] = POISON
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + length), mmap.PAGESIZE, 0) == 0
+    return block[length - size : length].view(dtype).reshape(shape), block[: length - size]
+
+
+def run_alone(routine, arrays):
+    """The routine's results by value, in the graph's order of axes. ``arrays`` must tell their shapes."""
+    reads = [(value, layout) for value, layout in routine.reads.items() if value.constant is None]
+    sizes, writes = routine.machine.sizes, list(routine.writes.items())
+    program = assemble([routine], [*reads, (Value("sizes"), FIRST)], writes, routine.machine, symbols=list(sizes))
+    stored = [arrays[value].transpose(nesting(arrays[value].ndim, layout)) for value, layout in reads + writes]
+    buffers = [fenced(array.shape, value.dtype) for array, (value, _) in zip(stored, reads + writes)]
+    for (buffer, _), array in zip(buffers[: len(reads)], stored):
+        buffer[...] = array
+    inputs = [*(buffer for buffer, _ in buffers[: len(reads)]), np.broadcast_to(0, tuple(sizes.values()))]
+    outputs = [buffer for buffer, _ in buffers[len(reads) :]]
+    frame = Frame(Executable(program, 2))
+    frame.run(inputs, outputs)
+    arena = frame.arena = system.allocate(len(frame.arena))
+    arena[:] = POISON
+    frame = Frame(Executable(program, 2), arena)
+    frame.run(inputs, outputs)
+    assert all((guard == POISON).all() for _, guard in buffers), "wrote before a tensor"
+    assert (arena[-LINE:] == POISON).all() and (arena[len(arena) // 2 - LINE : len(arena) // 2] == POISON).all(), (
+        "wrote beyond its scratch"
+    )
+    for (buffer, _), array in zip(buffers[: len(reads)], stored):
+        np.testing.assert_array_equal(buffer, array, "changed an input")
+    return {v: out.transpose(np.argsort(nesting(out.ndim, layout))) for (v, layout), out in zip(writes, outputs)}
+
+
+def wide_reference(routine, arrays):
+    """What its layers give in float64, from the same float32 inputs."""
+    wide = {
+        v: arrays[v].astype(np.float64) if v.dtype == "float32" else arrays[v] for v in routine.reads if v in arrays
+    }
+    for layer in routine.layers:
+        wide.update(zip(layer.outputs, ops.evaluate(layer, wide, routine.machine.sizes)))
+    return {value: wide[value] for value in routine.writes}

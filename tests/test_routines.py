@@ -1,0 +1,57 @@
+"""Every candidate of every registered routine, losers too, against a float64 reference."""
+
+import numpy as np
+import pytest
+from routine_cases import CASES, build
+from routine_harness import ISAS, candidates, catalog_of, run_alone, wide_reference
+
+from stretto import ops
+from stretto.routines.cpu.movement import Adapter
+from stretto.routines.layout import FIRST, LAST, canonical
+from stretto.routines.naive import Naive
+from stretto.routines.routine import ROUTINES
+
+# Open sizes take other paths through a kernel, and those do not depend on the instruction set.
+SETTINGS = [*((isa, False) for isa in ISAS), (ISAS[0], True)]
+
+
+def offers_of(catalog):
+    return [offer for offers in catalog.offers.values() for offer in offers]
+
+
+@pytest.mark.parametrize(("isa", "is_open"), SETTINGS)
+@pytest.mark.parametrize("name", CASES)
+def test_every_candidate_matches_the_reference(name, isa, is_open):
+    model, feeds = build(name, is_open)
+    catalog = catalog_of(model, feeds, isa)
+    arrays = ops.trace_reference(catalog.graph, feeds)
+    for offer in offers_of(catalog):
+        assert offer.routine is not Naive, offer.layers[0].op
+        for routine in candidates(offer):
+            results, label = run_alone(routine, arrays), f"{routine.descriptor} {routine.params} {routine.layer.name}"
+            for value, expected in wide_reference(routine, arrays).items():
+                tolerance = 1e-4 if routine.level == "faster" else 1e-5
+                scale = np.sqrt(np.mean(np.square(expected, dtype=np.float64))) * (value.dtype == "float32")
+                np.testing.assert_allclose(results[value], expected, tolerance, tolerance * scale, err_msg=label)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("layouts", [(FIRST, LAST), (LAST, FIRST)])
+def test_adapters_keep_every_element(layouts, is_open, isa):
+    model, feeds = build("movement", is_open)
+    catalog = catalog_of(model, feeds, isa)
+    for value in [value for value in catalog.graph.inputs if canonical(value, LAST) == LAST]:
+        result = run_alone(Adapter(value, *layouts, catalog.machine), {value: feeds[value.name]})
+        np.testing.assert_array_equal(result[value], feeds[value.name])
+
+
+def test_the_cases_reach_every_registered_routine():
+    reached = {
+        offer.routine
+        for name in CASES
+        for is_open in (False, True)
+        for offer in offers_of(catalog_of(*build(name, is_open), ISAS[0]))
+    }
+    missing = {routine.name for routine in ROUTINES if routine not in reached}
+    assert missing <= (set() if catalog_of(*build("norms", False), ISAS[0]).machine.cpu.registers > 16 else {"paired"})
