@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stretto.errors import InputError, ModelError
 from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan
 from stretto.runtime.executable import Executable, ShapeNotCovered
 from stretto.runtime.program import Program
-from stretto.signature import conform, format_shape
+from stretto.signature import conform
 
 if TYPE_CHECKING:
     from stretto.graph import Graph
@@ -54,8 +53,4 @@ def _specialize(source: Callable[[], Graph], options: Options, shapes: tuple[tup
     """A program for just these shapes, which are unusual (empty, or broadcast where sizes are open) or invalid."""
     from stretto.tuning.compiler import compile_for_shapes
 
-    try:
-        return Executable(compile_for_shapes(source(), options, dict(shapes)), options.thread_count)
-    except ModelError as error:
-        given = ", ".join(f"{name!r} {format_shape(shape)}" for name, shape in shapes)
-        raise InputError(f"the model cannot take the shapes {given}: {error}") from error
+    return Executable(compile_for_shapes(source(), options, dict(shapes)), options.thread_count)

@@ -51,6 +51,8 @@ class Plan:
     threads: int
     sizes: Mapping[str, int]
     """The values that open dimensions had."""
+    is_pinned: bool = False
+    """Whether it holds for just those sizes, as when the samples broadcast along an open dimension."""
     fingerprint: str = ""
     """Of the graph and its weights. A default plan suits any, and has none."""
     proven: bool = False

@@ -86,7 +86,9 @@ class Frame:
         if outputs is None:
             outputs = [None if shape is None else np.empty(shape, dtype) for shape, dtype in self._results]
         arrays = [*inputs, *outputs]
-        self._roots[1 : self._first_slot] = [_word_at(id(array) + DATA_FIELD).value if type(array) is np.ndarray else 0 for array in arrays]  # fmt: skip
+        self._roots[1 : self._first_slot] = [
+            _word_at(id(array) + DATA_FIELD).value if isinstance(array, np.ndarray) else 0 for array in arrays
+        ]
         if self._pool.threads < self._threads:
             self._pool.grow(self._threads)
         if self._in_python or not self._all_sized:
@@ -135,6 +137,8 @@ class Frame:
 
     def _arrange(self, sizes: list[int]) -> None:
         program, numbers, self._sizes = self._program, self._numbers, None
+        if program.only_sizes not in (None, sizes):
+            raise ShapeNotCovered
         self.symbols[:] = sizes
         if program.size_code is not None:
             compute = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._code[program.size_code].address)

@@ -69,6 +69,8 @@ class Program:
     slots: list[list[int]]
     scratch: list[int]
     output_shapes: list[list[int] | None]
+    only_sizes: list[int] | None = None
+    """The symbols' values, in a program that was compiled for just those."""
 
     @property
     def is_native(self) -> bool:

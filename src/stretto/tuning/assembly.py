@@ -43,19 +43,16 @@ def assemble(
         assembler.add(len(steps) - 1, Adapter(value, layout, layout, machine), {value: place})
     weights, slots = assembler.allocate()
     stages, index = assembler.stages(), assembler.index
-    # Kernels may assume that nothing is empty.
-    used = {size for step in steps for value in (*step.reads, *step.writes) if is_plain(value) for size in value.dims}
-    limits = [guard.size for guard in guards if guard.relation == ">="]
-    limits += sorted((size - 1 for size in used if isinstance(size, Expr)), key=str)
+    guards = assumptions(guards, [value for step in steps for value in (*step.reads, *step.writes)])
     return Program(
-        inputs=[_info(value) for value, _ in inputs],
-        outputs=[_info(value) for value, _ in outputs],
+        inputs=[info_of(value) for value, _ in inputs],
+        outputs=[info_of(value) for value, _ in outputs],
         defaults={},
         weights=weights,
         stages=stages,
         symbols=list(sources.values()),
         zero=[index(guard.size) for guard in guards if guard.relation == "=="],
-        nonnegative=[*map(index, limits)],
+        nonnegative=[index(guard.size) for guard in guards if guard.relation == ">="],
         slots=slots,
         scratch=[*map(index, assembler.scratch)],
         output_shapes=[[*map(index, value.dims)] if is_plain(value) else None for value, _ in outputs],
@@ -63,6 +60,12 @@ def assemble(
         numbers=[0 if isinstance(size, Expr) else size for size in assembler.numbers],
         code=list(assembler.code),
     )
+
+
+def assumptions(guards: Sequence[Guard], values: Sequence[Value]) -> list[Guard]:
+    """The graph's guards, and that none of the values is empty, which kernels rely on."""
+    sizes = dict.fromkeys(size for value in values if is_plain(value) for size in value.dims)
+    return [*guards, *(Guard(size - 1, ">=") for size in sizes if isinstance(size, Expr))]
 
 
 class _Assembler:
@@ -165,6 +168,6 @@ class _Assembler:
         return bindings
 
 
-def _info(value: Value) -> TensorInfo:
+def info_of(value: Value) -> TensorInfo:
     shape = value.shape and tuple(str(size) if isinstance(size, Expr) else size for size in value.shape)
     return TensorInfo(value.name, value.dtype, shape)

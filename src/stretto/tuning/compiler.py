@@ -6,32 +6,57 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stretto.codegen.cpu import host
-from stretto.errors import PlanError
+from stretto.errors import InputError, ModelError, PlanError
 from stretto.formats.onnx_reader import fingerprint
-from stretto.graph import Expr, Graph, Node, Value
+from stretto.graph import Expr, Graph, Node, Value, dims
 from stretto.options import Options
 from stretto.passes.pipeline import optimize_graph
 from stretto.plan import METADATA_KEY, Plan, Step
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Machine, Routine
 from stretto.runtime.program import Program
-from stretto.signature import TensorInfo
-from stretto.tuning.assembly import assemble
+from stretto.signature import TensorInfo, format_shape
+from stretto.tuning.assembly import assemble, assumptions, info_of
 from stretto.tuning.catalog import Catalog
 from stretto.tuning.selection import Priced, Selection, describe, estimated, select
 
+PINNED = "open_inputs"
 TYPICAL_SIZE = 128  # Without samples, kernels are chosen for a batch of 1 and this for other open sizes.
 
 
 def prepare(source: Graph, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Graph:
     """The graph after all passes, with each output listed once and produced by a layer."""
-    graph = optimize_graph(source, shapes)
+    try:
+        graph = optimize_graph(source, shapes)
+    except ModelError as error:
+        if not shapes:
+            raise
+        given = ", ".join(f"{name!r} {format_shape(shape)}" for name, shape in shapes.items())
+        raise InputError(f"the model cannot take the shapes {given}: {error}") from error
     graph.outputs = list({value.name: value for value in graph.outputs}.values())
     for index, value in enumerate(graph.outputs):
         if value.producer is None:
             graph.outputs[index] = Value(value.name, value.dtype, value.shape)
             graph.nodes.append(Node("Identity", [value], [graph.outputs[index]], name=value.name))
     return graph
+
+
+def prepare_pinned(source: Graph, sizes: Mapping[str, int]) -> Graph:
+    """For just these values of the open sizes. Its program passes other shapes on, instead of refusing them."""
+    graph = prepare(source, shapes_at(source, sizes))
+    graph.attrs[PINNED] = source.inputs
+    return graph
+
+
+def shapes_at(graph: Graph, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    inputs = (value for value in graph.inputs if value.is_sized)
+    return {value.name: tuple(dims.evaluate(size, sizes) for size in value.dims) for value in inputs}
+
+
+def covers(graph: Graph, sizes: Mapping[str, int]) -> bool:
+    """Whether a program for the graph will take these values of the open sizes."""
+    guards = assumptions(graph.guards, [value for layer in graph.nodes for value in (*layer.reads, *layer.outputs)])
+    return all((size := dims.evaluate(guard.size, sizes)) == 0 or (guard.relation == ">=" and size > 0) for guard in guards)
 
 
 def open_sizes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
@@ -49,6 +74,12 @@ def build(catalog: Catalog, steps: Sequence[Routine]) -> Program:
     inputs, outputs = ([(value, FIRST) for value in values] for values in (graph.inputs, graph.outputs))
     program = assemble(steps, inputs, outputs, catalog.machine, graph.guards)
     declared = graph.attrs.get("declared", {})
+    if open_inputs := graph.attrs.get(PINNED):
+        axes = ((index, axis, size) for index, x in enumerate(open_inputs) for axis, size in enumerate(x.shape or ()))
+        program.symbols = [(index, axis) for index, axis, size in axes if isinstance(size, Expr)]
+        program.only_sizes = [catalog.machine.typical(graph.inputs[index].dims[axis]) for index, axis in program.symbols]
+        program.inputs = [*map(info_of, open_inputs)]
+        program.outputs = [replace(info, shape=declared.get(info.name)) for info in program.outputs]
     program.inputs = [_with_names(info, declared.get(info.name)) for info in program.inputs]
     program.outputs = [_with_names(info, declared.get(info.name)) for info in program.outputs]
     program.defaults = graph.defaults
@@ -58,7 +89,7 @@ def build(catalog: Catalog, steps: Sequence[Routine]) -> Program:
 def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
     machine = catalog.machine
     described = tuple(describe(catalog, step) for step in steps)
-    return Plan(described, f"{machine.cpu.model}/{machine.cpu.isa}", machine.threads, dict(machine.sizes))
+    return Plan(described, f"{machine.cpu.model}/{machine.cpu.isa}", machine.threads, dict(machine.sizes), PINNED in catalog.graph.attrs)
 
 
 def compile_for_shapes(source: Graph, options: Options, shapes: Mapping[str, tuple[int, ...]]) -> Program:
@@ -78,8 +109,8 @@ def compile_graph(source: Graph, options: Options, plan: Plan | None) -> tuple[P
             raise PlanError("the graph or its weights have changed since the plan was made")
     except PlanError as error:
         plan, notices = None, [f"{error}; using the default plan"]
-    graph = prepare(source)
-    sizes = {name: (plan.sizes if plan else {}).get(name, size) for name, size in open_sizes(graph, {}).items()}
+    sizes = {name: (plan.sizes if plan else {}).get(name, size) for name, size in open_sizes(source, {}).items()}
+    graph = prepare_pinned(source, sizes) if plan and plan.is_pinned else prepare(source)
     catalog = Catalog(graph, Machine(host(options.isa), options.thread_count, sizes), options.routines)
     if plan is None:
         steps = select(catalog, lambda layer: estimated(catalog, layer)).steps

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stretto.errors import InputError
-from stretto.runtime.executable import Executable, Frame, ShapeNotCovered
+from stretto.runtime.executable import Executable, Frame
 from stretto.signature import conform
 from stretto.tuning.catalog import Catalog
 from stretto.tuning.compiler import build
@@ -28,11 +27,7 @@ class Contender:
         self.stage_times: list[np.ndarray] = []
 
     def run(self, feed: Feed) -> list[Any]:
-        try:
-            return self._frame.run(conform(self.program.inputs, feed, self.program.defaults))
-        except ShapeNotCovered:
-            shapes = ", ".join(f"{name!r} {list(np.shape(array))}" for name, array in feed.items())
-            raise InputError(f"cannot tune at the shapes {shapes}: they are empty or do not fit the model") from None
+        return self._frame.run(conform(self.program.inputs, feed, self.program.defaults))
 
     def check(self, expected: Sequence[tuple[Feed, Mapping[str, Any]]]) -> None:
         """Set ``error``, from feeds and their reference outputs."""

@@ -19,7 +19,7 @@ from stretto.routines.naive import Naive
 from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine
 from stretto.runtime import cache
 from stretto.tuning.catalog import Catalog, Offer
-from stretto.tuning.compiler import open_sizes, prepare
+from stretto.tuning.compiler import covers, open_sizes, prepare, prepare_pinned, shapes_at
 from stretto.tuning.selection import Priced, estimated
 from stretto.tuning.trial import Bench, Trial, race
 
@@ -49,9 +49,8 @@ class Profiler:
     ) -> None:
         self.source, self.options, self.started = graph, options or Options(), started
         self.progress: Progress = progress or (lambda *_: None)
-        self.graph = prepare(graph)
-        self.feeds = load_samples(graph, samples, shapes, limit=8)
-        sizes = open_sizes(self.graph, {name: np.shape(array) for name, array in self.feeds[0].items()})
+        self.graph, self.feeds = _fit(graph, load_samples(graph, samples, shapes, limit=8))
+        sizes = _sizes_of(graph, self.feeds[0])
         self.machine = Machine(host(self.options.isa), self.options.thread_count, sizes)
         self.catalog = Catalog(self.graph, self.machine, self.options.routines)
         self.timings: dict[Node, list[Priced]] = {}
@@ -208,6 +207,22 @@ class Profiler:
             content is not None,
             content.tolist() if content is not None and is_small else None,
         )
+
+
+def _fit(source: Graph, feeds: list[dict[str, np.ndarray]]) -> tuple[Graph, list[dict[str, np.ndarray]]]:
+    """The graph to tune, and the feeds that its program takes."""
+    graph = prepare(source)
+    if usable := [feed for feed in feeds if covers(graph, _sizes_of(source, feed))]:
+        return graph, usable
+    sizes = _sizes_of(source, feeds[0])
+    if 0 in sizes.values():  # Nothing can be timed on an empty sample.
+        least = shapes_at(source, {name: max(size, 1) for name, size in sizes.items()})
+        return _fit(source, load_samples(source, None, least))
+    return prepare_pinned(source, sizes), [feed for feed in feeds if _sizes_of(source, feed) == sizes]
+
+
+def _sizes_of(graph: Graph, feed: Mapping[str, np.ndarray]) -> dict[str, int]:
+    return open_sizes(graph, {name: np.shape(array) for name, array in feed.items()})
 
 
 def _role(routine: Routine) -> Hashable:
