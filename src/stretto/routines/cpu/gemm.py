@@ -192,5 +192,7 @@ class SparseGemm(Gemm):
 def _is_rectified(value: Value) -> bool:
     while (layer := value.producer) and not layer.epilogue and layer.op in ("MaxPool", "Reshape", "Flatten"):
         value = layer.input(0)
-    formula = layer and (layer.epilogue or layer.attrs.get("formula"))
-    return bool(formula and formula.ops[-1:] == ["Relu"])
+    if not (formula := layer and (layer.epilogue or layer.attrs.get("formula"))):
+        return False
+    last = formula.terms[-1]
+    return last.op == "Relu" or (last.op == "Clip" and formula.terms[last.args[1]].attrs == (("value", 0),))

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from stretto.codegen.control import loop
+from stretto.codegen.control import loop, repeat_while
 from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Pointer, Variable
+from stretto.codegen.values import minimum
+
+HARMLESS_BURST = 6
 
 
 class Region(NamedTuple):
@@ -30,3 +34,31 @@ class Lookahead:
             for offset in (range if distance <= 16 * LINE else loop)(0, distance, LINE):
                 (first + offset).prefetch()
             position.value += distance
+
+
+class Trickle:
+    """Prefetches a region in equal shares, each during a loop whose length depends on the data.
+
+    A burst of prefetches stalls the loads behind it, so a large share goes a line at a time.
+    """
+
+    def __init__(self, region: Region, shares: int) -> None:
+        self._position, self._bytes = Variable(region.start.word()), math.ceil(4 * region.count / shares)
+        self._whole = Lookahead([region], shares)
+
+    @contextmanager
+    def share(self) -> Iterator[Callable[[], None]]:
+        """Gives a function to call in each iteration. What is left of the share follows at the end."""
+        if self._bytes <= HARMLESS_BURST * LINE:
+            self._whole.advance(1)
+            yield lambda: None
+            return
+        stop = self._position.value + self._bytes
+
+        def fetch_a_line() -> None:
+            Pointer.from_word(self._position.value).prefetch()
+            self._position.value = minimum(self._position.value + LINE, stop)
+
+        yield fetch_a_line
+        with repeat_while(lambda: self._position.value < stop):
+            fetch_a_line()

@@ -89,7 +89,9 @@ class Product:
     ) -> None:
         weights, part, tile = self.panel(panel), self.blocking.part, self.tile
         size = part * round_up(panel.width, self.cpu.lanes // tile.fold)
-        is_resident = self.blocking.is_resident or 4 * self.matrices * self.depth * self.columns <= self.cpu.l1
+        # A single row reads weights as fast as they can come, which the processor's own prefetching does best.
+        is_small = 4 * self.matrices * self.depth * self.columns <= self.cpu.l1
+        is_resident = self.blocking.is_resident or is_small or self.blocking.height == 1
         for k in loop(0, self.depth, part):
             following = [] if is_resident else [Region(weights.at(k + part), size)]
             own = Lookahead(following, part * ceil_div(self.blocking.height, tile.rows))

@@ -1,12 +1,12 @@
 """A product that skips zero activations, which is exact for finite weights.
 
 One row at a time meets a part of a panel that stays in the first-level cache, and a word of bits says which of the
-row's terms are not zero. Weights that no row of the block needs are not even fetched.
+row's terms are not zero.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,10 +18,11 @@ from stretto.codegen.memory import Array, Pointer, Variable
 from stretto.codegen.values import Index, Val, as_value, equal, where
 from stretto.graph.dims import ceil_div
 from stretto.routines.cpu.contraction import Sums, Tile
-from stretto.routines.cpu.lookahead import Lookahead
+from stretto.routines.cpu.lookahead import Lookahead, Region, Trickle
 from stretto.routines.cpu.product import Blocking, Finish, Panel, Product
 from stretto.routines.forward import Kernel
 
+FEW_ROWS = 4  # For up to this many, only the weights that they need are fetched.
 DENSE = 0.8  # Above this share of non-zero terms, a block is multiplied in full.
 
 
@@ -78,33 +79,31 @@ class SparseProduct(Product):
         weights, height = self.panel(panel), self.blocking.height
         for part in loop(self.parts):
             k, is_last = part * self.part, equal(part, self.parts - 1)
-            following = Array(weights.at(where(is_last, self.depth, k + self.part)), weights.strides)
-            unfetched = Variable(self.needed[where(is_last, 0, part + 1)])
+            following = weights.starting_at(where(is_last, self.depth, k + self.part))
+            if height <= FEW_ROWS:
+                self._fetch_needed(following, panel.width, self.needed[where(is_last, 0, part + 1)])
+            stream = Trickle(Region(following.data, self.part * panel.width * (height > FEW_ROWS)), height)
             for row in loop(count):
-                self._prefetch(following, panel.width, unfetched, ceil_div(self.part, height))
                 for lookahead in ahead:
                     lookahead.advance(self.part / self.tile.rows)
-                sums, terms = Sums(1, panel.width), self.terms(left, row, k)
+                sums, terms, right = Sums(1, panel.width), self.terms(left, row, k), weights.starting_at(k)
                 for is_first in either(equal(part, 0)):
                     sums.start(self.start(panel, row) if is_first else self.resume(row))
-                for term in range(0, self.part, LINE // 4):
-                    terms.at(2, term).prefetch(level=1)
-                remaining, right = Variable(self.masks.at(part, row)[0]), weights.starting_at(k)
-                with repeat_while(lambda: remaining.value.differs(0)):
-                    nonzero = _take_lowest(remaining)
-                    sums.add_products(terms.starting_at(0, nonzero), right.starting_at(nonzero), 1)
+                with stream.share() as fetch_a_line:
+                    for nonzero in _set_bits(self.masks.at(part, row)[0]):
+                        fetch_a_line()
+                        sums.add_products(terms.starting_at(0, nonzero), right.starting_at(nonzero), 1)
                 self.hand_on(sums, panel, row, is_last, finish)
 
-    def _prefetch(self, weights: Array, width: int, unfetched: Variable, most: int) -> None:
-        left = Variable(most)
-        with repeat_while(lambda: unfetched.value.differs(0) & (left.value > 0)):
-            line = weights.at(_take_lowest(unfetched))
+    def _fetch_needed(self, weights: Array, width: int, needed: Val) -> None:
+        for term in _set_bits(needed):
             for column in range(0, width, LINE // 4):
-                (line + column).prefetch()
-            left.value -= 1
+                weights.at(term, column).prefetch()
 
 
-def _take_lowest(bits: Variable) -> Val:
-    position = lowest_bit(bits.value)
-    bits.value &= bits.value - 1
-    return position
+def _set_bits(word: Val) -> Iterator[Val]:
+    """A loop over the positions of the bits that are set."""
+    remaining = Variable(word)
+    with repeat_while(lambda: remaining.value.differs(0)):
+        yield lowest_bit(remaining.value)
+        remaining.value &= remaining.value - 1
