@@ -107,7 +107,7 @@ def _weight_digests(source: Any, locations: Sequence[str]) -> dict[str, str | No
     return {name: None if isinstance(source, bytes) else _digest(Path(source).parent / name) for name in locations}
 
 
-def _read_unchanged(source: Path | bytes, digest: str, weight_digests: Any) -> Graph:
+def _read_unchanged(source: Path | bytes, digest: str | None, weight_digests: Any) -> Graph:
     graph = read(source)
     if _digest(source) != digest or _weight_digests(source, weight_digests) != weight_digests:
         raise ModelError(f"{source!s} has changed since it was loaded; load it again")

@@ -86,13 +86,9 @@ class Plan:
 
 def _step(data: dict[str, Any]) -> Step:
     candidates = tuple(Candidate(**entry | {"params": dict(entry["params"])}) for entry in data["candidates"])
-    names = {key: tuple(map(str, data[key])) for key in ("layers", "values")}
-    typed = {
-        "numbers": tuple(map(int, data["numbers"])),
-        "params": dict(data["params"]),
-        "routine": str(data["routine"]),
-    }
-    step = Step(**data | names | typed | {"candidates": candidates})
+    data |= {key: tuple(map(str, data[key])) for key in ("layers", "values")}
+    data |= {"numbers": tuple(map(int, data["numbers"])), "params": dict(data["params"]), "candidates": candidates}
+    step = Step(**data | {"op": str(data["op"]), "routine": str(data["routine"])})
     _check_numbers(step.time, step.floor, *(candidate.time + candidate.covers for candidate in candidates))
     return step
 

@@ -20,6 +20,8 @@ MAX_THREADS = 1024
 class ThreadPool:
     """``run(pool.address, job, 0)`` runs a job natively, with the GIL released."""
 
+    threads: int
+
     def __init__(self) -> None:
         self._code = Linked(compile_function(driver(host("generic"))), system.native_services())
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._code.address)

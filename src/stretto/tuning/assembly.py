@@ -169,5 +169,5 @@ class _Assembler:
 
 
 def info_of(value: Value) -> TensorInfo:
-    shape = value.shape and tuple(str(size) if isinstance(size, Expr) else size for size in value.shape)
-    return TensorInfo(value.name, value.dtype, shape)
+    sizes = (str(size) if isinstance(size, Expr) else size for size in value.shape or ())
+    return TensorInfo(value.name, value.dtype, None if value.shape is None else tuple(sizes))

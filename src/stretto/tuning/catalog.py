@@ -41,7 +41,7 @@ class Offer:
 
 
 class Catalog:
-    """``offers[layer]`` lists the offers that end in that layer. NumPy is offered where nothing else is, or if asked."""
+    """``offers[layer]`` lists the offers that end in that layer. NumPy steps in where none does, or if asked."""
 
     def __init__(self, graph: Graph, machine: Machine, routines: Sequence[str] = ()) -> None:
         self.graph, self.machine = graph, machine

@@ -56,7 +56,9 @@ def shapes_at(graph: Graph, sizes: Mapping[str, int]) -> dict[str, tuple[int, ..
 def covers(graph: Graph, sizes: Mapping[str, int]) -> bool:
     """Whether a program for the graph will take these values of the open sizes."""
     guards = assumptions(graph.guards, [value for layer in graph.nodes for value in (*layer.reads, *layer.outputs)])
-    return all((size := dims.evaluate(guard.size, sizes)) == 0 or (guard.relation == ">=" and size > 0) for guard in guards)
+    return all(
+        (size := dims.evaluate(guard.size, sizes)) == 0 or (guard.relation == ">=" and size > 0) for guard in guards
+    )
 
 
 def open_sizes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
@@ -77,7 +79,9 @@ def build(catalog: Catalog, steps: Sequence[Routine]) -> Program:
     if open_inputs := graph.attrs.get(PINNED):
         axes = ((index, axis, size) for index, x in enumerate(open_inputs) for axis, size in enumerate(x.shape or ()))
         program.symbols = [(index, axis) for index, axis, size in axes if isinstance(size, Expr)]
-        program.only_sizes = [catalog.machine.typical(graph.inputs[index].dims[axis]) for index, axis in program.symbols]
+        program.only_sizes = [
+            catalog.machine.typical(graph.inputs[index].dims[axis]) for index, axis in program.symbols
+        ]
         program.inputs = [*map(info_of, open_inputs)]
         program.outputs = [replace(info, shape=declared.get(info.name)) for info in program.outputs]
     program.inputs = [_with_names(info, declared.get(info.name)) for info in program.inputs]
@@ -89,7 +93,13 @@ def build(catalog: Catalog, steps: Sequence[Routine]) -> Program:
 def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
     machine = catalog.machine
     described = tuple(describe(catalog, step) for step in steps)
-    return Plan(described, f"{machine.cpu.model}/{machine.cpu.isa}", machine.threads, dict(machine.sizes), PINNED in catalog.graph.attrs)
+    return Plan(
+        described,
+        f"{machine.cpu.model}/{machine.cpu.isa}",
+        machine.threads,
+        dict(machine.sizes),
+        PINNED in catalog.graph.attrs,
+    )
 
 
 def compile_for_shapes(source: Graph, options: Options, shapes: Mapping[str, tuple[int, ...]]) -> Program:

@@ -60,7 +60,8 @@ class Profiler:
 
     def profile(self, deadline: float = math.inf) -> None:
         """Time what is not timed yet, the costliest layers first, until ``time.monotonic`` reaches the deadline."""
-        self._deadline, groups = deadline, {}  # type: ignore[var-annotated]
+        self._deadline = deadline
+        groups: dict[str, list[list[Offer]]] = {}
         if self._is_late():
             return
         for layer in self.graph.nodes:
@@ -148,10 +149,11 @@ class Profiler:
         race(list(owners), 0.003)
         finalists: dict[Trial, tuple[Offer, list[tuple[Routine, float]]]] = {}
         best: dict[Hashable, float] = {}
-        refined: dict[Hashable, Params] = {}
+        refined: dict[type[Routine], Params] = {}
         first_times = {trial: trial.time for trial in owners}
         for trial, offer in sorted(owners.items(), key=lambda entry: (len(entry[1].layers), entry[0].time)):
-            winner, losers, recipe = trial, [], offer.recipe
+            winner, recipe = trial, offer.recipe
+            losers: list[tuple[Routine, float]] = []
             if refine and first_times[trial] <= PROMISING * best.setdefault(_role(trial.routine), first_times[trial]):
                 # What suited a routine on the last layer alone will suit it on a longer run.
                 if len(offer.layers) > 1 and (earlier := refined.get(offer.routine)):
@@ -191,13 +193,14 @@ class Profiler:
             data = routine.data_key(self._arrays) if type(routine).data_key is not Routine.data_key else None
         except Refusal:
             return None
-        layers = [
-            (layer.op, layer.attrs, layer.epilogue, [v and self._value_key(v) for v in (*layer.inputs, *layer.extras, *layer.outputs)])
-            for layer in offer.layers
-        ]  # fmt: skip
+        layers = [*map(self._layer_key, offer.layers)]
         return repr((offer.routine.__module__, offer.routine.__qualname__, offer.recipe, offer.starts, layers, data))
 
-    def _value_key(self, value: Value) -> Hashable:
+    def _layer_key(self, layer: Node) -> tuple:
+        values = (*layer.inputs, *layer.extras, *layer.outputs)
+        return layer.op, layer.attrs, layer.epilogue, [value and self._value_key(value) for value in values]
+
+    def _value_key(self, value: Value) -> tuple:
         content = value.constant
         is_small = content is not None and content.size <= SMALL_CONSTANT and content.ndim <= 1
         sizes = [(str(size), self.machine.typical(size)) for size in value.dims]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from stretto.graph import Node
@@ -48,7 +48,7 @@ def estimated(catalog: Catalog, layer: Node) -> list[Priced]:
     return priced if has_own else [(routine, routine.busy_seconds()) for routine in routines]
 
 
-def identity(routine: Routine) -> Hashable:
+def identity(routine: Routine) -> tuple:
     """Equal for routines that compile to the same stages."""
     layers = tuple(routine.writes) if isinstance(routine, Adapter) else routine.layers
     return type(routine), layers, tuple(sorted(routine.params.items()))

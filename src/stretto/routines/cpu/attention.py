@@ -76,8 +76,8 @@ class Attention(Routine):
                 self._score(q.starting_at(first), turned, scores, count, keys)
                 for row in loop(count):
                     # A head's rows lie far apart, where the processor would not think of fetching the next head's.
-                    for array in operands[:3]:
-                        for column in range(0, self.machine.typical(array.shape[3]), LINE // 4):
+                    for array, size in zip(operands, (self.depth, self.depth, self.width)):
+                        for column in range(0, size, LINE // 4):
                             array.at(image, head + 1, first + row, column).prefetch()
                     shares[row] = self._soften(
                         Array(scores.at(row), [1]), [m.starting_at(first + row) for m in mask], keys

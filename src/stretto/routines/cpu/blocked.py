@@ -52,10 +52,11 @@ class Blocked(Routine):
     def init(self, params: Params) -> None:
         super().init(params)
         self.tile = Tile.parse(params["tile"])
-        height = params["height"]
-        if isinstance(self.rows, int):
-            height = ceil_div(self.rows, ceil_div(self.rows, height))
-        self.height = round_up(height, self.tile.rows)
+        tiles, most = ceil_div(self.rows, self.tile.rows), ceil_div(params["height"], self.tile.rows)
+        self.blocks = (
+            min(ceil_div(self.rows, params["height"]), tiles) if isinstance(tiles, int) else ceil_div(tiles, most)
+        )
+        self.height = self.tile.rows * (ceil_div(tiles, self.blocks) if isinstance(tiles, int) else most)
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
         """Get a block's rows ready, under ``kernel.once_per(number)``, and say how to multiply them."""
@@ -77,7 +78,7 @@ class Blocked(Routine):
         return self.groups * self.tile.cycles(self.cpu, self.machine.typical(self.rows), self.depth, self.columns)
 
     def compile(self, forward: Forward) -> None:
-        blocks, panels = ceil_div(self.rows, self.height), ceil_div(self.columns, self.tile.width(self.cpu))
+        blocks, panels = self.blocks, ceil_div(self.columns, self.tile.width(self.cpu))
         panel_cycles = self.cycles() / (self.groups * self.machine.typical(blocks) * panels)
         wanted = ceil_div(self.machine.threads, self.groups * self.machine.typical(blocks))
         parts = int(np.clip(panels * panel_cycles // TASK_CYCLES, min(wanted, panels), panels))
@@ -85,8 +86,10 @@ class Blocked(Routine):
             parts = min(round_up(parts, self.machine.threads), panels)
         with forward.kernel(self.name, self.groups * blocks * parts) as kernel:
             group, index, part = unravel(kernel.task, (self.groups, kernel.size(blocks), parts))
-            first = index * self.height
-            block = Block(group, first, minimum(kernel.size(self.rows) - first, self.height))
+            # Whole tiles are dealt out evenly, so that each thread gets the same share of the rows.
+            tiles, rows = kernel.sizes((ceil_div(self.rows, self.tile.rows), self.rows))
+            first, stop = (i * tiles // kernel.size(blocks) * self.tile.rows for i in (index, index + 1))
+            block = Block(group, first, minimum(stop, rows) - first)
             multiply = self.prepare(kernel, block, kernel.task // parts)
             for column, width in self._panels(part * panels // parts, (part + 1) * panels // parts):
                 multiply(column, width)

@@ -179,7 +179,7 @@ class Chain(Routine):
     def _links(self) -> list[LineRoutine]:
         links = []
         for layer in self.layers:
-            kinds = [*LINKS, Stem] if layer is self.layers[0] else LINKS
+            kinds: Sequence[type[LineRoutine]] = [*LINKS, Stem] if layer is self.layers[0] else LINKS
             made = (kind((layer,), self.machine) for kind in kinds if layer.op in kind.ops)
             if not (link := next((link for link in made if link.params_recipe() is not None), None)):
                 return []
@@ -202,10 +202,10 @@ class _Ring:
     """The last few lines of a layer's result."""
 
     def __init__(self, kernel: Kernel, producer: LineRoutine, image: Index, lines: int) -> None:
-        _, channels, _, width = producer.layer.output.dims
+        channels, width = producer.machine.typical(producer.layer.output.dims[1]), producer.layer.output.dims[3]
         lanes = kernel.function.cpu.lanes
         self.kernel, self.producer, self.image, self.lines = kernel, producer, image, lines
-        self.pitch = round_up(channels, lanes) if producer.machine.typical(channels) > lanes // 2 else channels
+        self.pitch = round_up(channels, lanes) if channels > lanes // 2 else channels
         size = round_up(width * self.pitch, 32) + 16
         self.data, self.size = kernel.scratch(lines * size), kernel.size(size)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -63,13 +64,13 @@ def _mirrored(lines: np.ndarray) -> list[tuple[int, int]]:
     signs = (-1) ** np.arange(lines.shape[1])
     return [
         (i, i + 1)
-        for i, (a, b) in enumerate(zip(lines, lines[1:]))
+        for i, (a, b) in enumerate(itertools.pairwise(lines))
         if a[::2].any() and a[1::2].any() and (np.array_equal(a * signs, b) or np.array_equal(a * signs, -b))
     ]
 
 
 def _combination(factors: np.ndarray, values: Sequence[Val]) -> Val:
-    first, *others = sorted(np.flatnonzero(factors), key=lambda i: factors[i] != 1)
+    first, *others = sorted(np.flatnonzero(factors).tolist(), key=lambda i: factors[i] != 1)
     total = values[first] if factors[first] == 1 else values[first] * factors[first]
     for i in others:
         total = _plus(total, factors[i], values[i])

@@ -15,7 +15,7 @@ from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import window
 from stretto.routines.cpu.functions import larger
 from stretto.routines.cpu.lines import Band, WindowRoutine, is_image, spans, taps_inside
-from stretto.routines.cpu.rows import is_float_layer, is_inside
+from stretto.routines.cpu.rows import bias_of, is_float_layer, is_inside
 from stretto.routines.forward import Kernel
 from stretto.routines.routine import Recipe, register
 
@@ -112,9 +112,9 @@ class Depthwise(Sliding):
         return self.layer.attrs["group"] == self.layer.input(0).dims[1] == self.layer.output.dims[1]
 
     def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
-        w, bias, lanes = np.asarray(self.layer.input(1).constant), self.layer.optional(2), self.cpu.lanes
+        w, lanes = np.asarray(self.layer.input(1).constant), self.cpu.lanes
         table = np.zeros((round_up(len(w), lanes), 1 + w[0].size), np.float32)
-        table[: len(w), 0], table[: len(w), 1:] = bias.constant if bias else 0, w.reshape(len(w), -1)
+        table[: len(w), 0], table[: len(w), 1:] = bias_of(self.layer, len(w)), w.reshape(len(w), -1)
         packed = kernel.constant(table.reshape(-1, lanes, table.shape[1]).swapaxes(1, 2))
 
         def for_channel(channel: Index) -> tuple[Val, Callable[[Index], Combine]]:

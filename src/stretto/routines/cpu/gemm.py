@@ -115,7 +115,7 @@ class Gemm(Blocked):
             tensors.append((Rows.read(kernel, self.matrices.x, self.matrices.layout), self.depth))
         for tensor, size in tensors if self.groups == 1 and rows >= 2 * self.height * self.machine.threads else ():
             if 4 * rows * size >= self.cpu.l2 and tensor.outer.strides == [size] and self.layer.op != "ConvTranspose":
-                start = tensor.outer.at(block.first + self.height) + column * (self.height * size) // self.columns
+                start = tensor.outer.at(block.first + block.count) + column * (self.height * size) // self.columns
                 regions.append(Region(start, self.height * size * width / self.columns))
         return Lookahead(regions, self.depth * self.height / product.tile.rows)
 

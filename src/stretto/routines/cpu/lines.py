@@ -143,12 +143,12 @@ def spans(window: Window, pad: Index, width: Index, outputs: Index, span: int) -
             elif x == inner[0]:
                 yield from ((start, span, False) for start in loop(x, inner[-1] + 1, span))
         return
-    x = Variable(0)
-    with repeat_while(lambda: x.value < outputs):
-        start = x.value
+    done = Variable(0)
+    with repeat_while(lambda: done.value < outputs):
+        start = done.value
         left = start * stride - pad
         is_whole = start + span <= outputs
         for is_inner in either(is_whole & (left >= 0) & (left + (span - 1) * stride + extent <= width)):
             for length in [span] if is_inner else (span if whole else 1 for whole in either(is_whole)):
                 yield start, length, not is_inner
-                x.value = start + length
+                done.value = start + length

@@ -16,17 +16,17 @@ HARMLESS_BURST = 6
 
 
 class Region(NamedTuple):
-    """Floats that will be needed soon. ``count`` may be a guess, since any address is safe to prefetch."""
+    """Floats that will be needed soon. ``size`` may be a guess, since any address is safe to prefetch."""
 
     start: Pointer
-    count: float
+    size: float
 
 
 class Lookahead:
     """Prefetches regions evenly, while ``work`` units of work are done: terms of tiles, say."""
 
     def __init__(self, regions: Sequence[Region], work: float) -> None:
-        self._streams = [(Variable(region.start.word()), 4 * region.count / work) for region in regions]
+        self._streams = [(Variable(region.start.word()), 4 * region.size / work) for region in regions]
 
     def advance(self, work: float) -> None:
         for position, rate in self._streams:
@@ -43,7 +43,7 @@ class Trickle:
     """
 
     def __init__(self, region: Region, shares: int) -> None:
-        self._position, self._bytes = Variable(region.start.word()), math.ceil(4 * region.count / shares)
+        self._position, self._bytes = Variable(region.start.word()), math.ceil(4 * region.size / shares)
         self._whole = Lookahead([region], shares)
 
     @contextmanager

@@ -30,7 +30,8 @@ class MatMul(Routine):
         if not is_float_layer(self.layer, inputs=2) or (len(self.layer.input(1).dims) == 1 and self.layer.extras):
             return None
         self._measure()
-        return {"tile": ranked_tiles(self.cpu, *map(self.machine.typical, (self.rows, self.depth, self.columns)))}
+        rows, depth, columns = map(self.machine.typical, (self.rows, self.depth, self.columns))
+        return {"tile": ranked_tiles(self.cpu, rows, depth, columns)}
 
     def init(self, params: Params) -> None:
         super().init(params)

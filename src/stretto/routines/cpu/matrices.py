@@ -14,7 +14,7 @@ from stretto.graph import Dim, Node, Shape, Value
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import Window, window
 from stretto.routines.cpu import functions
-from stretto.routines.cpu.rows import Put, Rows, Sink, copy_row, is_float_layer, is_inside, unravel
+from stretto.routines.cpu.rows import Put, Rows, Sink, bias_of, copy_row, is_float_layer, is_inside, unravel
 from stretto.routines.forward import Kernel
 from stretto.routines.layout import FIRST, LAST
 
@@ -44,8 +44,7 @@ class Matrices:
         return np.moveaxis(self.w, 1, -1).reshape(self.groups, self.columns, self.depth).swapaxes(1, 2)
 
     def bias(self) -> np.ndarray:
-        bias = self.layer.optional(2)
-        return np.zeros((self.groups, self.columns)) if bias is None else np.reshape(bias.constant, (self.groups, -1))  # type: ignore[arg-type]
+        return bias_of(self.layer, self.groups * self.columns).reshape(self.groups, -1)
 
     def left(self, kernel: Kernel) -> Array:
         """The matrices where they lie, by group, row and depth."""

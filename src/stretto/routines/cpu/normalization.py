@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 from stretto.codegen.control import loop
 from stretto.codegen.math import exp, log
@@ -87,7 +88,7 @@ class Softmax(Normalizing):
 @register
 class LayerNorm(Normalizing):
     name = "norm"
-    ops: tuple[str, ...] = ("LayerNormalization", "RMSNormalization")
+    ops: ClassVar[Iterable[str]] = ("LayerNormalization", "RMSNormalization")
 
     def swept_axes(self) -> Sequence[int]:
         return range(len(self.layer.output.dims))[self.layer.attrs["axis"] :]

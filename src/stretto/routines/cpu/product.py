@@ -108,8 +108,10 @@ class Product:
 
     def start(self, panel: Panel, row: Index) -> Callable[[int, int], Val] | None:
         """What the sums of a tile start from, if not zero."""
-        bias = self.bias and self.bias.at(panel.matrix, panel.column)
-        return bias and (lambda r, v: (bias + v * self.cpu.lanes).load())
+        if self.bias is None:
+            return None
+        bias = self.bias.at(panel.matrix, panel.column)
+        return lambda r, v: (bias + v * self.cpu.lanes).load()
 
     def resume(self, row: Index) -> Callable[[int, int], Val]:
         assert self.partial

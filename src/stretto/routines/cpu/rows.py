@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from stretto.codegen.control import vectors
 from stretto.codegen.memory import Array, Pointer
 from stretto.codegen.values import Index, Val, as_value
@@ -49,7 +51,8 @@ class Rows:
         """``view`` has its axes in the order of memory."""
         runs = View(view.shape[:-1], view.strides[:-1]).runs() or [(1, 0)]
         step = view.strides[-1] if view.shape and view.shape[-1] != 1 else 1
-        return Rows(access(value, View(*zip(*runs), view.offset)), kernel.size(step))  # type: ignore[call-arg]
+        sizes, strides = zip(*runs)
+        return Rows(access(value, View(sizes, strides, view.offset)), kernel.size(step))
 
     @staticmethod
     def read(kernel: Kernel, value: Value, layout: str, shape: Shape | None = None) -> Rows:
@@ -116,6 +119,12 @@ def is_float_layer(layer: Node, inputs: int = 1) -> bool:
     fixed = all(value is None or value.constant is not None for value in layer.inputs[inputs:])
     is_float = layer.output.dtype == "float32" and layer.input(0).dtype == "float32"
     return fixed and is_float and len(layer.outputs) == 1 and functions.is_native(layer.epilogue)
+
+
+def bias_of(layer: Node, columns: int) -> np.ndarray:
+    """A layer's constant third input, or zeros."""
+    bias = layer.optional(2)
+    return np.zeros(columns, np.float32) if bias is None else np.asarray(bias.constant)
 
 
 def replaceable_extras(layer: Node) -> list[Value]:

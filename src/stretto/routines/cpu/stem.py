@@ -11,7 +11,7 @@ from stretto.graph.dims import maximum, product, round_up
 from stretto.routines.cpu import functions
 from stretto.routines.cpu.contraction import Sums, Tile, pack_panels, panel_at, ranked_tiles, store_tile
 from stretto.routines.cpu.lines import Band, WindowRoutine, is_image
-from stretto.routines.cpu.rows import copy_row, is_float_layer, is_inside
+from stretto.routines.cpu.rows import bias_of, copy_row, is_float_layer, is_inside
 from stretto.routines.forward import Kernel
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Params, Recipe, register
@@ -63,8 +63,7 @@ class Stem(WindowRoutine):
         lift = kernel.size(shape.pads_begin[0])  # Keeps the ring's index from being negative.
 
         weights = kernel.constant(pack_panels(self.w.transpose(2, 1, 3, 0).reshape(-1, columns), self.tile, self.cpu))
-        bias = np.zeros(round_up(columns, lanes), np.float32)
-        bias[:columns] = given.constant if (given := self.layer.optional(2)) else 0
+        bias = np.pad(bias_of(self.layer, columns), (0, -columns % lanes))
         biases, instructions = kernel.constant(bias), functions.instruction_count(self.layer.epilogue)
         starts = stack(down * channels, "int64")
         for y in band.lines():

@@ -32,7 +32,8 @@ def merge_axes(views: Sequence[View]) -> list[View]:
             axes[-1] = axes[-1][0] * size, strides
         elif size != 1:
             axes.append((size, strides))
-    axes = [(1, [1] * len(views))] * (2 - len(axes)) + axes
+    while len(axes) < 2:
+        axes.insert(0, (1, [1] * len(views)))
     shape = tuple(size for size, _ in axes)
     return [View(shape, tuple(strides[i] for _, strides in axes), view.offset) for i, view in enumerate(views)]
 

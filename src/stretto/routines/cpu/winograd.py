@@ -24,7 +24,7 @@ from stretto.routines.cpu.contraction import Grid, put_into, ranked_tiles, store
 from stretto.routines.cpu.cook_toom import transform, transforms
 from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
 from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
-from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside, replaceable_extras, unravel
+from stretto.routines.cpu.rows import Sink, bias_of, is_float_layer, is_inside, replaceable_extras, unravel
 from stretto.routines.forward import Kernel
 from stretto.routines.layout import LAST, byte_count
 from stretto.routines.routine import BYTES_PER_SECOND, Params, Recipe, register
@@ -42,12 +42,12 @@ class Winograd(Blocked):
 
     @classmethod
     def covers(cls, layer: Node, only_reader: Mapping[Value, Node]) -> Iterable[Sequence[Node]]:
-        x = layer.input(0)
+        conv = layer.input(0).producer
         if layer.op == "Conv":
             yield (layer,)
-        elif cls.size % 2 == 0 and x in only_reader and x.producer and x.producer.op == "Conv" and _halves(layer):
-            if x.producer.epilogue is None or x.producer.epilogue.ops == ["Relu"]:  # These commute with the pool.
-                yield x.producer, layer
+        elif cls.size % 2 == 0 and conv and conv.op == "Conv" and conv.output in only_reader and _halves(layer):
+            commutes_with_pool = conv.epilogue is None or conv.epilogue.ops == ["Relu"]
+            yield from [(conv, layer)] if commutes_with_pool else []
 
     def describe(self) -> bool:
         self.conv = conv = self.layers[0]
@@ -105,13 +105,12 @@ class Winograd(Blocked):
         inputs, products = by_point(odd_pitch(self.depth)), by_point(self.tile.width(self.cpu))
         blocking = Blocking(self.tile, self.rows, self.height, self.depth)
         product = (PairedProduct if self.tile.paired else Product)(kernel, self._transformed_weights(), None, blocking)
-        bias, sink = self.conv.optional(2), Sink.of(kernel, self.layer, LAST)
-        biases = product.table(np.broadcast_to(bias.constant if bias else 0, (1, self.columns))).data
+        biases, sink = product.table(bias_of(self.conv, self.columns)[None]).data, Sink.of(kernel, self.layer, LAST)
         is_far = self.machine.typical(byte_count(self.conv.input(0))) > self.cpu.l3 // 4
         corners = kernel.scratch(self.height, "int64")
         with kernel.once_per(number):
             for row in loop(self.height) if is_far else ():
-                image, top, left = self._corner(kernel, block.first + self.height + row)
+                image, top, left = self._corner(kernel, block.first + block.count + row)
                 corners[row] = kernel.read(self.conv.input(0)).at(image, 0, top, left).word()
             product.begin_block()
             for row in loop(block.count):
