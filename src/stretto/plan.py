@@ -88,7 +88,8 @@ def _step(data: dict[str, Any]) -> Step:
     candidates = tuple(Candidate(**entry | {"params": dict(entry["params"])}) for entry in data["candidates"])
     data |= {key: tuple(map(str, data[key])) for key in ("layers", "values")}
     data |= {"numbers": tuple(map(int, data["numbers"])), "params": dict(data["params"]), "candidates": candidates}
-    step = Step(**data | {"op": str(data["op"]), "routine": str(data["routine"])})
+    data |= {key: str(data[key]) for key in ("op", "routine")}
+    step = Step(**data)
     _check_numbers(step.time, step.floor, *(candidate.time + candidate.covers for candidate in candidates))
     return step
 

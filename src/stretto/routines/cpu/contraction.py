@@ -65,7 +65,7 @@ class Tile:
         for row_count, height in ((rows // self.rows, self.rows), (1, rows % self.rows)):
             for count, width in ((columns // self.width(cpu), self.width(cpu)), (1, columns % self.width(cpu))):
                 if height and (vectors := ceil_div(width * self.fold, cpu.lanes)):
-                    share = 2 / 3 if self.paired and cpu.has_adders else 1
+                    share = (2 / 3 if cpu.registers >= 32 else 0.8) if self.paired and cpu.has_adders else 1
                     step = max(share * height * vectors / 2, LATENCY) + 0.12 * (height + 1.5 * vectors)
                     total += row_count * count * (depth / self.fold * step + height * vectors * self.fold + 12)
         return total
@@ -176,12 +176,15 @@ class Sums:
                 row[:] = [fma(x, w, total) for w, total in zip(weights, row)]
 
     def _paired_step(self, sums: Grid, left: Array, right: Array, k: int) -> None:
+        has_few_registers = current().cpu.registers < 32
         first, second = self._weights(right, k, None), self._weights(right, k + 1, None)
         for r, row in enumerate(sums):
             x0, x1 = self._broadcast(left.at(r, k)), self._broadcast(left.at(r, k + 1))
             for v, (w0, w1) in enumerate(zip(first, second)):
                 if is_paired(r):
                     row[v] = fma(x0 + w1, x1 + w0, row[v])
+                elif has_few_registers:
+                    row[v] += fma(x1, w1, x0 * w0)  # So few sums cannot hide two multiply-adds in a row.
                 else:
                     row[v] = fma(x1, w1, fma(x0, w0, row[v]))
 
@@ -196,8 +199,9 @@ class Sums:
 
 
 def is_paired(row: int) -> bool:
-    """Pairing two rows in three keeps two adders and two multipliers equally busy."""
-    return row % 3 != 1
+    """Pairing two rows in three keeps two adders and two multipliers equally busy. With few registers the
+    unpaired rows take an addition too, and then one in two does."""
+    return row % (3 if current().cpu.registers >= 32 else 2) != 1
 
 
 def store_tile(sums: Grid, put: Put, columns: Index, instructions: int = 0) -> None:

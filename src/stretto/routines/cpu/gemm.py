@@ -179,7 +179,7 @@ class SparseGemm(Gemm):
 
     def multiplying_cycles(self) -> float:
         panels, vectors = ceil_div(self.columns, self.tile.width(self.cpu)), self.tile.vectors
-        per_term = 0.5 * max(LATENCY, (vectors + 1) / 2) + 4 * vectors / self.params["depth"]
+        per_term = 0.5 * (vectors + 2) / 2 + 4 * vectors / self.params["depth"]
         return self.machine.typical(self.rows) * panels * self.depth * per_term
 
     def weight_bytes(self) -> int:

@@ -61,12 +61,14 @@ def suits_pairing(weights: np.ndarray) -> bool:
 
 
 def paired_tiles(cpu: Cpu, rows: int, depth: int, columns: int, count: int = 3) -> list[str]:
-    """None where there are too few registers to hide the latency of the unpaired sums."""
+    """Registers hold two rows of weights, two broadcasts and two sums of them, beside the tile."""
     shapes = []
     for width in range(2, min(ceil_div(columns, cpu.lanes), 4) + 1):
         tallest = min((cpu.registers - 2 * width - 4) // width, rows)
         shapes += [
-            Tile(height, width, paired=True) for height in range(tallest - 3, tallest + 1) if height * width >= 15
+            Tile(height, width, paired=True)
+            for height in range(tallest - 3, tallest + 1)
+            if height * width >= min(15, cpu.registers // 2)
         ]
     return best_tiles(shapes, cpu, rows, depth, columns, count) if shapes and depth % 2 == 0 else []
 

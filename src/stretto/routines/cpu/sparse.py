@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from stretto.codegen.control import blocks, either, loop, repeat_while, vectors
+from stretto.codegen.control import blocks, either, loop, only_if, repeat_while, vectors
 from stretto.codegen.cpu import LINE
 from stretto.codegen.hardware import count_bits, lowest_bit
 from stretto.codegen.memory import Array, Pointer, Variable
 from stretto.codegen.values import Index, Val, as_value, equal, where
 from stretto.graph.dims import ceil_div
-from stretto.routines.cpu.contraction import Sums, Tile
+from stretto.routines.cpu.contraction import LATENCY, Sums, Tile
 from stretto.routines.cpu.lookahead import Lookahead, Region, Trickle
 from stretto.routines.cpu.product import Blocking, Finish, Panel, Product
 from stretto.routines.forward import Kernel
@@ -89,10 +89,15 @@ class SparseProduct(Product):
                 sums, terms, right = Sums(1, panel.width), self.terms(left, row, k), weights.starting_at(k)
                 for is_first in either(equal(part, 0)):
                     sums.start(self.start(panel, row) if is_first else self.resume(row))
+                # Few vectors cannot hide the latency of their multiply-adds, so two sets of sums take turns.
+                turns = [sums, Sums(1, panel.width)] if panel.width < (2 * LATENCY - 1) * self.cpu.lanes else [sums]
                 with stream.share() as fetch_a_line:
-                    for nonzero in _set_bits(self.masks.at(part, row)[0]):
+                    for turn, nonzero in enumerate(_set_bits(self.masks.at(part, row)[0], len(turns))):
                         fetch_a_line()
-                        sums.add_products(terms.starting_at(0, nonzero), right.starting_at(nonzero), 1)
+                        turns[turn].add_products(terms.starting_at(0, nonzero), right.starting_at(nonzero), 1)
+                if len(turns) > 1:
+                    even, odd = (partial.result() for partial in turns)
+                    sums.start(lambda r, v: even[r][v] + odd[r][v])
                 self.hand_on(sums, panel, row, is_last, finish)
 
     def _fetch_needed(self, weights: Array, width: int, needed: Val) -> None:
@@ -101,9 +106,11 @@ class SparseProduct(Product):
                 weights.at(term, column).prefetch()
 
 
-def _set_bits(word: Val) -> Iterator[Val]:
+def _set_bits(word: Val, unroll: int = 1) -> Iterator[Val]:
     """A loop over the positions of the bits that are set."""
     remaining = Variable(word)
     with repeat_while(lambda: remaining.value.differs(0)):
-        yield lowest_bit(remaining.value)
-        remaining.value &= remaining.value - 1
+        for turn in range(unroll):
+            for _ in only_if(turn == 0 or remaining.value.differs(0)):
+                yield lowest_bit(remaining.value)
+                remaining.value &= remaining.value - 1
