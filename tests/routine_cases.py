@@ -52,7 +52,9 @@ def linear_with_residual(g, activation):
     return g.Add(y, g.tensor(2, 9, 100, open_axes=(0, 1)))
 
 
-@case((1, 192, 200, 0.3), (7, 128, 129, 0.1), (7, 100, 64, 0.5), (9, 128, 128, 1.0), (2, 64, 80, 0.0))
+@case(
+    (1, 192, 200, 0.3), (7, 128, 129, 0.1), (7, 100, 64, 0.5), (9, 128, 128, 1.0), (2, 64, 80, 0.0), (141, 64, 128, 1.0)
+)
 def sparse_linear(g, rows, depth, columns, density):
     return g.Relu(g.linear(g.rectified(rows, depth, density=density, open_axes=(0,)), depth, columns))
 
@@ -104,6 +106,18 @@ def transposed(g, inputs, outputs, size, stride, pad, group):
 def depthwise(g, channels, size, stride, width, gap):
     options = {"group": channels, "strides": [stride] * 2, "dilations": [gap] * 2}
     return g.HardSwish(g.conv(g.image(2, channels, 6, width), channels, channels, size, **options))
+
+
+@case((2, 1), (4, 2), (8, 1), (16, 1))
+def narrow_groups(g, width, stride):
+    return g.conv(g.image(1, 5 * width, 5, 11), 5 * width, 5 * width, group=5, strides=[stride] * 2)
+
+
+@case()
+def windows_along_a_sequence(g):
+    y = g.Conv(g.image(2, 20, 45), g.weight(20, 1, 9), group=20, pads=[8, 0])
+    y = g.MaxPool(g.Relu(y), kernel_shape=[3], strides=[2], ceil_mode=1)
+    return g.AveragePool(y, kernel_shape=[4], pads=[1, 2])
 
 
 @case(("MaxPool", 0), ("MaxPool", 1), ("AveragePool", 0), ("AveragePool", 1))

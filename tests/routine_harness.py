@@ -75,9 +75,8 @@ def run_alone(routine, arrays):
 
 def wide_reference(routine, arrays):
     """What its layers give in float64, from the same float32 inputs."""
-    wide = {
-        v: arrays[v].astype(np.float64) if v.dtype == "float32" else arrays[v] for v in routine.reads if v in arrays
-    }
+    given = {value: arrays[value] for layer in routine.layers for value in layer.reads if value in arrays}
+    wide = {value: array.astype(np.float64) if value.dtype == "float32" else array for value, array in given.items()}
     for layer in routine.layers:
         wide.update(zip(layer.outputs, ops.evaluate(layer, wide, routine.machine.sizes)))
     return {value: wide[value] for value in routine.writes}

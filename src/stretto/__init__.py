@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stretto.api import PlanWarning, load, read, tune
-from stretto.errors import InputError, ModelError, OptionError, PlanError, StrettoError
+from stretto.api import load, read, tune
+from stretto.errors import InputError, ModelError, OptionError, PlanError, PlanWarning, StrettoError
 from stretto.graph import Graph
 from stretto.model import Model
 from stretto.options import Options

@@ -15,7 +15,7 @@ import xxhash
 
 from stretto import system
 from stretto.codegen.cpu import host
-from stretto.errors import ModelError, OptionError
+from stretto.errors import ModelError, OptionError, PlanWarning
 from stretto.graph import Graph
 from stretto.model import Model
 from stretto.options import Options
@@ -29,10 +29,6 @@ if TYPE_CHECKING:
     from stretto.tuning.profiler import Progress
 
 Source: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Graph"
-
-
-class PlanWarning(UserWarning):
-    """Some or all of a plan does not apply, and defaults take its place."""
 
 
 def read(source: Source) -> Graph:

@@ -19,3 +19,7 @@ class OptionError(StrettoError):
 
 class PlanError(StrettoError):
     """A plan is missing, damaged, or cannot be made from the routines that are allowed."""
+
+
+class PlanWarning(UserWarning):
+    """Defaults take the place of some or all of a plan, or no plan matches the reference."""

@@ -42,6 +42,11 @@ class Model:
             results = self._special(shapes).run(arrays)
         return dict(zip(self._names, results))
 
+    def reset(self) -> None:
+        """Have routines forget what they keep from run to run."""
+        for reset in self._executable.program.resets:
+            reset()
+
     def save(self, path: str | os.PathLike) -> None:
         """Write the source model as ordinary ONNX, with the plan in its metadata."""
         from stretto.formats.onnx_writer import write_onnx

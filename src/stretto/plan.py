@@ -56,7 +56,7 @@ class Plan:
     fingerprint: str = ""
     """Of the graph and its weights. A default plan suits any, and has none."""
     proven: bool = False
-    """Whether no other combination of the timed candidates adds up to less."""
+    """Whether the search over the timed candidates was exact."""
     time: float | None = None
     default_time: float | None = None
     """Of a whole run with the default plan, taken in turns with ``time``."""

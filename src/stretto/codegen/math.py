@@ -39,7 +39,7 @@ def exp(x: Val) -> Val:
 
 
 def log(x: Val) -> Val:
-    """Within 3 ULP, by log m = 2·artanh((m − 1)/(m + 1)) for a mantissa m between √½ and √2."""
+    """Within 4 ULP, by log m = 2·artanh((m − 1)/(m + 1)) for a mantissa m between √½ and √2."""
     exponent = (x.bits_as("int32") - 0x3F3504F3) >> 23
     mantissa = (x.bits_as("int32") - (exponent << 23)).bits_as("float32")
     s = (mantissa - 1.0) / (mantissa + 1.0)
@@ -59,12 +59,12 @@ def expm1(x: Val) -> Val:
 
 
 def erf(x: Val) -> Val:
-    """Within 6 ULP."""
+    """Within 8 ULP."""
     return _saturating_odd(x, ERF_P, ERF_Q, 3.92)
 
 
 def tanh(x: Val) -> Val:
-    """Within 6 ULP."""
+    """Within 8 ULP."""
     return _saturating_odd(x, TANH_P, TANH_Q, 9.0)
 
 

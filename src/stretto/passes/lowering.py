@@ -9,6 +9,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from stretto.graph import Node, Value
 from stretto.ops.registry import FUSED
+from stretto.ops.windows import window
 from stretto.passes.editor import Editor, rewrites
 from stretto.passes.patterns import scalar
 from stretto.passes.queries import is_float32, is_sized, pads_of, producer_of
@@ -143,3 +144,26 @@ def _spatial_zeros(pad: Node) -> list[int] | None:
     full = np.zeros((2, len(pad.output.dims)), np.int64)
     full[:, slice(None) if axes is None else axes.constant] = widths.reshape(2, -1)
     return None if full[:, :2].any() or (full < 0).any() else full[:, 2:].ravel().tolist()
+
+
+@rewrites("Conv", "MaxPool", "AveragePool")
+def lift_to_two_dimensions(edit: Editor, node: Node) -> Value | None:
+    """A window that slides along each channel of a sequence slides down an image that is one pixel wide."""
+    if not is_sized(node) or len(node.outputs) > 1 or len(shape := node.input(0).dims) != 3:
+        return None
+    if node.op == "Conv" and not (node.attrs["group"] == shape[1] != 1 and node.input(1).constant is not None):
+        return None
+    if node.attrs.get("ceil_mode") and node.attrs["auto_pad"] != "NOTSET":  # Explicit pads would round differently.
+        return None
+    if not all(isinstance(pad, int) for pad in pads_of(node)):
+        return None
+    geometry, (before, after) = window(node), pads_of(node)
+    attrs = node.attrs | {
+        "auto_pad": "NOTSET",
+        "kernel_shape": (*geometry.kernel, 1),
+        "strides": (*geometry.strides, 1),
+        "dilations": (*geometry.dilations, 1),
+        "pads": (before, 0, after, 0),
+    }
+    tall = [edit.reshape(value, (*value.dims, 1)) for value in node.reads[:2]]
+    return edit.reshape(edit.clone(node, [*tall, *node.inputs[2:]], attrs=attrs), node.output.dims)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from stretto.errors import OptionError
 
 DEVICES = ("cpu",)
-DTYPES = ("float32", "float16", "bfloat16", "qint8")
+NARROW_DTYPES = ("float16", "bfloat16", "qint8")
+DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool", *NARROW_DTYPES)
 LAYOUTS = ("chf", "chl")
 LEVELS = ("naive", "fast", "faster")
 
@@ -52,12 +53,14 @@ class Restriction:
         self._patterns = [_Pattern(text) for text in texts]
 
     def validate(self, layer_count: int, known_aux: Collection[str]) -> None:
-        """Refuse patterns that name a layer or a variant that does not exist."""
+        """Refuse patterns that name a layer, a type or a variant that does not exist."""
         variants = sorted(aux for aux in set(known_aux) if aux)
         for pattern in self._patterns:
             if (last := max((span[-1] for span in pattern.spans), default=-1)) >= layer_count:
                 extent = f"the layers are numbered 0..{layer_count - 1}" if layer_count else "the model has no layers"
                 raise pattern.error(f"there is no layer {last}; {extent}")
+            if pattern.parts.get("dtype") in NARROW_DTYPES:
+                raise pattern.error(f"there are no routines that compute in {pattern.parts['dtype']}")
             if (aux := pattern.parts.get("aux")) and aux not in variants:
                 raise pattern.unknown("level or variant", aux, [*LEVELS, *variants])
 

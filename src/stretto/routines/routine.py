@@ -43,6 +43,7 @@ class Routine:
     """One way to compute a layer, or several layers of which only the last one's results are kept.
 
     The life cycle is: constructor, ``params_recipe``, ``init``, ``compile``, any number of ``reset``, ``cleanup``.
+    Most instances only serve to compare candidates and end after ``init``. Each program compiles a copy of its own.
     """
 
     name: ClassVar[str] = ""
@@ -91,11 +92,15 @@ class Routine:
         timed once. It raises ``Refusal`` if it cannot win on such values."""
         return None
 
+    @property
+    def depends_on_data(self) -> bool:
+        return type(self).data_key is not Routine.data_key
+
     def reset(self) -> None:
         """Forget what was kept from earlier runs."""
 
     def cleanup(self) -> None:
-        """Release what ``init`` and ``compile`` acquired."""
+        """Release what ``compile`` acquired, even if it failed. This is called once the program is no longer used."""
 
     def operations(self) -> int:
         """Floating-point operations that the layers take by their definition, at typical sizes."""

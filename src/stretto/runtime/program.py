@@ -71,7 +71,9 @@ class Program:
     output_shapes: list[list[int] | None]
     only_sizes: list[int] | None = None
     """The symbols' values, in a program that was compiled for just those."""
+    resets: list[Callable[[], None]] = field(default_factory=list)
+    """Each clears what a routine keeps from run to run."""
 
     @property
     def is_native(self) -> bool:
-        return all(isinstance(stage.function, int) and stage.timer is None for stage in self.stages)
+        return not self.resets and all(isinstance(stage.function, int) and stage.timer is None for stage in self.stages)

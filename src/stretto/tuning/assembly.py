@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import weakref
 from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -37,14 +40,19 @@ def assemble(
              for axis, size in enumerate(value.shape or ()) if isinstance(size, Expr)}  # fmt: skip
     sources = found if symbols is None else {name: (len(inputs) - 1, axis) for axis, name in enumerate(symbols)}
     assembler = _Assembler(Placement(steps, inputs, outputs), machine, list(sources))
-    for number, step in enumerate(steps):
-        assembler.add(number, step, assembler.placement.of(step.writes))
+    steps = [*map(copy.copy, steps)]
+    with ExitStack() as acquired:
+        for number, step in enumerate(steps):
+            if type(step).cleanup is not Routine.cleanup:
+                acquired.callback(step.cleanup)
+            assembler.add(number, step, assembler.placement.of(step.writes))
+        cleanups = acquired.pop_all()
     for (value, layout), place in assembler.placement.copied:
         assembler.add(len(steps) - 1, Adapter(value, layout, layout, machine), {value: place})
     weights, slots = assembler.allocate()
     stages, index = assembler.stages(), assembler.index
     guards = assumptions(guards, [value for step in steps for value in (*step.reads, *step.writes)])
-    return Program(
+    program = Program(
         inputs=[info_of(value) for value, _ in inputs],
         outputs=[info_of(value) for value, _ in outputs],
         defaults={},
@@ -59,7 +67,10 @@ def assemble(
         size_code=assembler.size_code(),  # After the last use of `index`, and before the tables are listed.
         numbers=[0 if isinstance(size, Expr) else size for size in assembler.numbers],
         code=list(assembler.code),
+        resets=[step.reset for step in steps if type(step).reset is not Routine.reset],
     )
+    weakref.finalize(program, cleanups.close)
+    return program
 
 
 def assumptions(guards: Sequence[Guard], values: Sequence[Value]) -> list[Guard]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 from stretto import ops
-from stretto.errors import PlanError
+from stretto.errors import PlanError, PlanWarning
 from stretto.formats.onnx_reader import fingerprint
 from stretto.graph import Node
 from stretto.passes.pipeline import inferred_copy
@@ -29,10 +30,12 @@ FLOAT32_ERROR = 1e-4
 ALLOWED_ERROR = FLOAT32_ERROR / 3  # Leaves room for inputs that the check did not see.
 CHECKED_SAMPLES = 2
 
-# If a plan is not accurate enough, the routines that round differently go, the least proven first.
+# If a plan is not accurate enough, the routines that round differently go, the least proven first,
+# and at last all but the plainest.
 BACK_OFF: Sequence[Callable[[Routine], bool]] = (
     lambda routine: routine.level != "faster" or routine.estimate() is not None,
     lambda routine: routine.level != "faster",
+    lambda routine: routine.level != "faster" and len(routine.layers) == 1 and not routine.depends_on_data,
 )
 
 
@@ -86,6 +89,9 @@ class Optimizer:
         limit = max(ALLOWED_ERROR, 2 * min(rival.error for rival in rivals))
         time_in_turns(rivals, profiler.feeds, deadline)
         winner = min((rival for rival in rivals if rival.error <= limit), key=lambda rival: rival.time)
+        if winner.error > FLOAT32_ERROR:
+            cause = "the model may be ill-conditioned, discontinuous or random"
+            warnings.warn(f"every plan differs from the reference, by {winner.error:.1e}; {cause}", PlanWarning, 2)
         figures: dict[str, Any] = {"time": winner.time, "default_time": default.time, "error": winner.error}
         if profiler.timings:
             figures |= {"proven": best.proven, "search_gain": local.cost / best.cost if best.cost else 1.0}

@@ -190,7 +190,7 @@ class Profiler:
         """What an offer's times depend on, or None if it withdraws on seeing the data."""
         routine = offer.defaults()[0]
         try:
-            data = routine.data_key(self._arrays) if type(routine).data_key is not Routine.data_key else None
+            data = routine.data_key(self._arrays) if routine.depends_on_data else None
         except Refusal:
             return None
         layers = [*map(self._layer_key, offer.layers)]

@@ -47,7 +47,7 @@ class Pointwise(LineRoutine):
 
     def compute(self, kernel: Kernel, band: Band) -> None:
         matrices, tile, width = Matrices(self.layer), Tile.parse(self.params["tile"]), self.layer.output.dims[3]
-        blocking = Blocking(tile, width, self.machine.typical(width), matrices.depth, is_resident=True)
+        blocking = Blocking(tile, width, self.machine.typical(width), matrices.depth, prefetches=False)
         weights = Product(kernel, matrices.weights(), matrices.bias(), blocking)
         for y in band.lines():
             pixels = band.source(y)
@@ -113,9 +113,14 @@ class Chain(Routine):
         return sum(link.cycles() for link in self.links)
 
     def estimate(self) -> float | None:
-        """Only what would have left the core's cache is saved."""
+        """Only what would have left the core's cache is saved, and each thread recomputes some lines."""
         saved = sum(max(0, self._bytes(layer.output) - self.cpu.l2) for layer in self.layers[:-1])
         separate = sum(link.estimate() or 0 for link in self.links) + STAGE_SECONDS
+        images, _, height, _ = self.layers[0].output.dims
+        shared = (self._ring_sizes(1) or [1])[0] - self.machine.typical(height) / self.machine.typical(
+            self.layer.output.dims[2]
+        )
+        separate *= 1 + max(shared, 0) * (self.machine.threads - 1) / (2 * self.machine.typical(images * height))
         return separate - saved / BYTES_PER_SECOND / self.machine.threads if saved else None
 
     def compile(self, forward: Forward) -> None:

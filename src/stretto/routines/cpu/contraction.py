@@ -66,7 +66,7 @@ class Tile:
             for count, width in ((columns // self.width(cpu), self.width(cpu)), (1, columns % self.width(cpu))):
                 if height and (vectors := ceil_div(width * self.fold, cpu.lanes)):
                     share = (2 / 3 if cpu.registers >= 32 else 0.8) if self.paired and cpu.has_adders else 1
-                    step = max(share * height * vectors / 2, LATENCY) + 0.12 * (height + 1.5 * vectors)
+                    step = max(share * height * vectors / 2, LATENCY * share) + share * 0.12 * (height + 1.5 * vectors)
                     total += row_count * count * (depth / self.fold * step + height * vectors * self.fold + 12)
         return total
 

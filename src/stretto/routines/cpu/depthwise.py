@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stretto.codegen.control import loop, vectors
-from stretto.codegen.memory import Variable, choose
+from stretto.codegen.memory import Array, Variable, choose
 from stretto.codegen.values import Index, Val, as_value, constant, fma
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import window
@@ -23,6 +23,8 @@ WIDEST_WINDOW = 32  # Taps across a line are unrolled.
 
 Combine = Callable[[Val, Val, int], Val]
 """The new total, from the old one, an input, and its tap across the line."""
+Begin = Callable[[Index], tuple[Val, Callable[[Index, int], Combine]]]
+"""For a first channel: the totals' initial value, and how to combine a line of the window and a member of a group."""
 
 
 class Sliding(WindowRoutine):
@@ -38,7 +40,9 @@ class Sliding(WindowRoutine):
             window(self.layer).kernel[1],
             map(self.machine.typical, self.layer.output.dims),
         )
-        longest = max(2, min(self.cpu.registers - taps - 6, 16))
+        free = self.cpu.registers - taps - 6
+        # Within a group, the inputs stay in registers too while each member has its turn.
+        longest = max(2, min(free if self.group_width() == 1 else free // 3 + 2, 16))
         lengths = (ceil_div(width, ceil_div(width, limit)) for limit in (longest, min(8, longest), min(5, longest)))
         is_low = height < 16 * self.machine.threads and channels % self.cpu.lanes == 0
         cuts = [n for n in (self.machine.threads, 2) if is_low and channels // self.cpu.lanes % n == 0]
@@ -46,7 +50,12 @@ class Sliding(WindowRoutine):
         return recipe if taps <= WIDEST_WINDOW else None
 
     def operations(self) -> int:
-        return 2 * math.prod(self.window.kernel) * self.machine.typical(product(self.layer.output.dims))
+        return (
+            2
+            * self.group_width()
+            * math.prod(self.window.kernel)
+            * self.machine.typical(product(self.layer.output.dims))
+        )
 
     def work_per_line(self) -> float:
         _, channels, _, width = map(self.machine.typical, self.layer.output.dims)
@@ -55,8 +64,11 @@ class Sliding(WindowRoutine):
     def suits(self) -> bool:
         return True
 
-    def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
-        """For a first channel: the totals' initial value, and how to combine the inputs in a line of the window."""
+    def group_width(self) -> int:
+        """How many input channels an output depends on."""
+        return 1
+
+    def begin(self, kernel: Kernel) -> Begin:
         raise NotImplementedError
 
     def finish(self, kernel: Kernel, total: Val, y: Index, x: Index) -> Val:
@@ -85,7 +97,8 @@ class Sliding(WindowRoutine):
                             is_real = is_inside([left + column], [width])
                             return choose(is_real, pixels.at(column), padding).load(count=count)
 
-                        self._slide(totals, load, combiner(tap))
+                        for member in range(self.group_width()):
+                            self._slide(totals, load, combiner(tap, member))
                         for lookahead in band.ahead:
                             lookahead.advance(length)
                     put = band.put_at(y, x, channel)
@@ -105,26 +118,34 @@ class Sliding(WindowRoutine):
 
 @register
 class Depthwise(Sliding):
+    """Also groups that fit in a vector: each member of a group is repeated across its group's lanes in turn."""
+
     name = "depthwise"
     ops = ("Conv",)
 
     def suits(self) -> bool:
-        return self.layer.attrs["group"] == self.layer.input(0).dims[1] == self.layer.output.dims[1]
+        return self.layer.input(0).dims[1] == self.layer.output.dims[1] and self.cpu.lanes % self.group_width() == 0
 
-    def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
+    def group_width(self) -> int:
+        return self.machine.typical(self.layer.input(1).dims[1])
+
+    def begin(self, kernel: Kernel) -> Begin:
         w, lanes = np.asarray(self.layer.input(1).constant), self.cpu.lanes
-        table = np.zeros((round_up(len(w), lanes), 1 + w[0].size), np.float32)
-        table[: len(w), 0], table[: len(w), 1:] = bias_of(self.layer, len(w)), w.reshape(len(w), -1)
+        channels, members, down, across = w.shape
+        table = np.zeros((round_up(channels, lanes), 1 + w[0].size), np.float32)
+        table[:channels, 0], table[:channels, 1:] = bias_of(self.layer, channels), w.reshape(channels, -1)
         packed = kernel.constant(table.reshape(-1, lanes, table.shape[1]).swapaxes(1, 2))
 
-        def for_channel(channel: Index) -> tuple[Val, Callable[[Index], Combine]]:
-            numbers, across = packed + channel * table.shape[1], w.shape[3]
+        def for_channel(channel: Index) -> tuple[Val, Callable[[Index, int], Combine]]:
+            bias = packed + channel * table.shape[1]
+            weights = Array(bias + lanes, (down * across * lanes, across * lanes, lanes))
 
-            def for_line(tap_down: Index) -> Combine:
-                weights = [(numbers + tap_down * (across * lanes) + (1 + tap) * lanes).load() for tap in range(across)]
-                return lambda total, x, tap: fma(x, weights[tap], total)
+            def for_line(tap_down: Index, member: int) -> Combine:
+                line = [weights.at(member, tap_down, tap).load() for tap in range(across)]
+                picks = [lane - lane % members + member for lane in range(lanes)]
+                return lambda total, x, tap: fma(x.shuffle(picks) if members > 1 else x, line[tap], total)
 
-            return numbers.load(), for_line
+            return bias.load(), for_line
 
         return for_channel
 
@@ -135,8 +156,8 @@ class MaxPool(Sliding):
     ops = ("MaxPool",)
     padding = -math.inf
 
-    def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
-        return lambda _: (constant(-math.inf, lanes=self.cpu.lanes), lambda _: lambda total, x, _: larger(x, total))
+    def begin(self, kernel: Kernel) -> Begin:
+        return lambda _: (constant(-math.inf, lanes=self.cpu.lanes), lambda *_: lambda total, x, _: larger(x, total))
 
 
 @register
@@ -144,8 +165,8 @@ class AveragePool(Sliding):
     name = "average_pool"
     ops = ("AveragePool",)
 
-    def begin(self, kernel: Kernel) -> Callable[[Index], tuple[Val, Callable[[Index], Combine]]]:
-        return lambda _: (constant(0, lanes=self.cpu.lanes), lambda _: lambda total, x, _: total + x)
+    def begin(self, kernel: Kernel) -> Begin:
+        return lambda _: (constant(0, lanes=self.cpu.lanes), lambda *_: lambda total, x, _: total + x)
 
     def finish(self, kernel: Kernel, total: Val, y: Index, x: Index) -> Val:
         cells: Index = 1

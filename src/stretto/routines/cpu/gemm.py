@@ -53,6 +53,8 @@ class Gemm(Blocked):
         return {"tile": tiles, "height": self.heights(self.best_height(rows)), "depth": self.depths()}
 
     def tiles(self, rows: int) -> list[str]:
+        # Tiles for several rows serve a single one nearly as well, but not the other way round.
+        rows = rows if isinstance(self.rows, int) else max(rows, 12)
         return ranked_tiles(self.cpu, rows, self.depth, self.columns, foldable=True)
 
     def best_height(self, rows: int) -> int:
@@ -90,7 +92,9 @@ class Gemm(Blocked):
         return self.multiplier(kernel, product, block, self._left(kernel, product, block, number), sink)
 
     def make_product(self, kernel: Kernel) -> Product:
-        blocking = Blocking(self.tile, self.rows, self.height, self.params["depth"])
+        blocking = Blocking(
+            self.tile, self.rows, self.height, self.params["depth"], self.machine.typical(self.rows) > 1
+        )
         return self.product(kernel, self.matrices.weights(), self.matrices.bias(), blocking)
 
     def multiplier(self, kernel: Kernel, product: Product, block: Block, left: Array, sink: Sink) -> Multiply:

@@ -22,18 +22,17 @@ Finish = Callable[[Index, Grid], None]
 
 @dataclass(frozen=True)
 class Blocking:
-    """All ``rows`` are taken ``height`` at a time, and the terms of a sum ``part`` at a time."""
+    """Rows are taken up to ``height`` at a time, and the terms of a sum ``part`` at a time.
+
+    ``rows`` is the number in all blocks together, if only the last block can end inside a tile.
+    """
 
     tile: Tile
-    rows: Dim
+    rows: Dim | None
     height: int
     part: int
-    is_resident: bool = False
-    """Whether the weights stay in cache from block to block, and so need no prefetching."""
-
-    def tile_heights(self) -> list[int]:
-        is_even = self.height % self.tile.rows == 0 or self.height == self.rows
-        return self.tile.heights(self.rows if is_even else None)
+    prefetches: bool = True
+    """Not if the weights stay in cache, nor for a single row, which the processor's own prefetching serves best."""
 
 
 @dataclass(frozen=True)
@@ -89,13 +88,11 @@ class Product:
     ) -> None:
         weights, part, tile = self.panel(panel), self.blocking.part, self.tile
         size = part * round_up(panel.width, self.cpu.lanes // tile.fold)
-        # A single row reads weights as fast as they can come, which the processor's own prefetching does best.
-        is_small = 4 * self.matrices * self.depth * self.columns <= self.cpu.l1
-        is_resident = self.blocking.is_resident or is_small or self.blocking.height == 1
+        prefetches = self.blocking.prefetches and 4 * self.matrices * self.depth * self.columns > self.cpu.l1
         for k in loop(0, self.depth, part):
-            following = [] if is_resident else [Region(weights.at(k + part), size)]
+            following = [Region(weights.at(k + part), size)] if prefetches else []
             own = Lookahead(following, part * ceil_div(self.blocking.height, tile.rows))
-            for row, height in tiles(count, self.blocking.tile_heights()):
+            for row, height in tiles(count, tile.heights(self.blocking.rows)):
                 sums = Sums(height, panel.width, tile)
                 for is_first in either(equal(k, 0)):
                     sums.start(self.start(panel, row) if is_first else self.resume(row))

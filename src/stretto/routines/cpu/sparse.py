@@ -34,7 +34,7 @@ class SparseProduct(Product):
     def __init__(self, kernel: Kernel, weights: np.ndarray, bias: np.ndarray | None, blocking: Blocking) -> None:
         cpu, vector_count = kernel.function.cpu, blocking.tile.vectors
         dense_rows = min(max(1, (cpu.registers - 1) // vector_count - 1), blocking.height)
-        super().__init__(kernel, weights, bias, replace(blocking, tile=Tile(dense_rows, vector_count)))
+        super().__init__(kernel, weights, bias, replace(blocking, tile=Tile(dense_rows, vector_count), rows=None))
         self.part, self.parts = blocking.part, ceil_div(self.depth, blocking.part)
         self.masks = Array(kernel.scratch(self.parts * blocking.height, "int64"), (blocking.height, 1))
         self.needed = kernel.scratch(self.parts, "int64")

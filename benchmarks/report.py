@@ -1,0 +1,89 @@
+"""Write the tables and the chart of docs/performance.md from the JSON files of race.py and levers.py.
+
+python report.py RESULTS        # a folder with suite.json and the others named below; needs matplotlib
+"""
+
+import json
+import re
+import statistics
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from matplotlib import pyplot
+
+DOCS = Path(__file__).parents[1] / "docs"
+ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "ncnn": "ncnn", "stretto": "Stretto"}
+SETTINGS = {"one_thread": "One thread", "batch8": "Batch 8", "avx2": "AVX2"}
+Results = dict[str, dict[str, dict]]
+
+
+def results_in(path: Path) -> Results:
+    by_model: Results = defaultdict(dict)
+    for row in json.loads(path.read_text()):
+        by_model[row["model"]][row["engine"]] = row
+    return by_model
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+
+def mean_speedup(results: Results) -> str:
+    return f"**{statistics.geometric_mean(rows['stretto']['speedup'] for rows in results.values()):.2f}×**"
+
+
+def race_table(results: Results) -> str:
+    lines = [
+        [
+            model,
+            *(f"{rows[engine]['ms']:.2f}" if engine in rows else "" for engine in ENGINES),
+            f"{rows['stretto']['speedup']:.2f}×",
+            f"{rows['stretto']['error']:.0e}",
+        ]
+        for model, rows in results.items()
+    ]
+    last = ["Geometric mean", *[""] * len(ENGINES), mean_speedup(results), ""]
+    return table(["Model", *ENGINES.values(), "Speed-up", "Error"], [*lines, last])
+
+
+def settings_table(folder: Path) -> str:
+    columns = [results_in(folder / f"{setting}.json") for setting in SETTINGS]
+    lines = [
+        [model, *(f"{rows['stretto']['speedup']:.2f}× ({rows['stretto']['ms']:.1f} ms)" for rows in across)]
+        for model, *across in zip(columns[0], *(column.values() for column in columns))
+    ]
+    return table(["Model", *SETTINGS.values()], [*lines, ["Geometric mean", *map(mean_speedup, columns)]])
+
+
+def levers_table(path: Path) -> str:
+    times = json.loads(path.read_text())
+    first, *later = next(iter(times.values()))
+    lines = [[model, *(f"{ms:.2f}" for ms in row.values())] for model, row in times.items()]
+    return table(["Model", first, *(f"+ {lever}" for lever in later)], lines)
+
+
+def draw(results: Results) -> None:
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "stretto"})
+    figure, axes = pyplot.subplots(figsize=(7, 0.3 * len(results) + 0.9), layout="constrained")
+    bars = axes.barh(list(results), [rows["stretto"]["speedup"] for rows in results.values()], color="#3b6ea5")
+    axes.bar_label(bars, fmt="%.2f×", padding=3)
+    axes.axvline(1, color="#d9822b")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("Speed as a multiple of the fastest peer's (float32, two threads)")
+    figure.savefig(DOCS / "speedup.svg", metadata={"Date": None})
+
+
+def main(folder: Path) -> None:
+    tables = {name: race_table(results_in(folder / f"{name}.json")) for name in ("suite", "others", "lengths")}
+    tables |= {"settings": settings_table(folder), "levers": levers_table(folder / "levers.json")}
+    page = DOCS / "performance.md"
+    marked = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"
+    page.write_text(re.sub(marked, lambda m: m[1] + tables[m[2]] + m[3], page.read_text(), flags=re.DOTALL))
+    draw(results_in(folder / "suite.json") | results_in(folder / "others.json"))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
