@@ -53,7 +53,7 @@ def linear_with_residual(g, activation):
 
 
 @case(
-    (1, 192, 200, 0.3), (7, 128, 129, 0.1), (7, 100, 64, 0.5), (9, 128, 128, 1.0), (2, 64, 80, 0.0), (141, 64, 128, 1.0)
+    (1, 192, 200, 0.3), (7, 128, 129, 0.1), (7, 100, 64, 0.5), (9, 128, 128, 1.0), (2, 64, 80, 0.0), (142, 64, 128, 1.0)
 )
 def sparse_linear(g, rows, depth, columns, density):
     return g.Relu(g.linear(g.rectified(rows, depth, density=density, open_axes=(0,)), depth, columns))

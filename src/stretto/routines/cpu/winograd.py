@@ -69,8 +69,8 @@ class Winograd(Blocked):
         # Weights that do not stay in cache are streamed once for each block, so blocks should then be tall.
         height = 12 if weight_bytes < self.cpu.l2 else 24 if weight_bytes < 4 * self.cpu.l2 else 64
         sizes = self.cpu, rows, self.depth, self.columns
-        plain, is_wide = ranked_tiles(*sizes, count=2, foldable=True), self.columns >= 6 * self.cpu.lanes
-        paired = paired_tiles(*sizes, count=2) if is_wide and self.depth >= 64 and suits_pairing(self.w) else []
+        plain, is_wide = ranked_tiles(*sizes, foldable=True), self.columns >= 6 * self.cpu.lanes
+        paired = paired_tiles(*sizes) if is_wide and self.depth >= 64 and suits_pairing(self.w) else []
         tiles = paired + plain[:1] if paired and self.cpu.has_adders else plain + paired[:1]
         return {"tile": tiles, "height": self.heights(height, least=6)}
 
