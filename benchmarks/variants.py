@@ -11,18 +11,20 @@ import numpy as np
 import zoo
 
 
-def in_batches(save, size: int, folder, samples: zoo.Samples) -> np.ndarray:
-    """Save and leave the samples in batches, so that the model is exported for those."""
-    for name, value in samples.items():
-        count = min(len(value) // size, 12)
-        samples[name] = value[: count * size].reshape(count, size, *value.shape[2:])
-    save(folder, samples)
-    return np.zeros(0, int)
+def in_batches(use, size: int, *args):
+    """Call a function of zoo.py whose last argument is the samples."""
+    *others, samples = args
+    count = min(len(next(iter(samples.values()))) // size, 12)
+    use(
+        *others, {name: value[: count * size].reshape(count, size, *value.shape[2:]) for name, value in samples.items()}
+    )
+    return np.zeros(0, int)  # No labels are kept.
 
 
 def main(variant: str, names: list[str]) -> None:
     if variant.startswith("batch"):
-        zoo.save_samples = partial(in_batches, zoo.save_samples, int(variant.removeprefix("batch")))
+        size = int(variant.removeprefix("batch"))
+        zoo.save_samples, zoo.export = (partial(in_batches, use, size) for use in (zoo.save_samples, zoo.export))
     else:
         zoo.paragraphs = partial(zoo.paragraphs, length=int(variant.removeprefix("length")))
     zoo.build({f"{name}@{variant}": (zoo.SUITE | zoo.OTHERS)[name] for name in names}, [])

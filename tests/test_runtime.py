@@ -146,3 +146,15 @@ def test_an_inaccurate_routine_is_backed_off_from():
     assert any(candidate.routine.endswith("wrong") for candidate in plan.steps[0].candidates)
     assert not plan.steps[0].routine.endswith("wrong")
     assert plan.error < 1e-5
+
+
+def test_a_stage_is_timed_by_its_own_timer(counting_model, monkeypatch):
+    def compile(self, forward):
+        forward.add("discarded", lambda task, context: 1 / 0)
+        forward.clear()
+        forward.add("timed", lambda task, context: context[self.layer.output].fill(0), timer=lambda: (10.0, 52.0))
+
+    monkeypatch.setattr(Counting, "compile", compile)
+    with pytest.warns(stretto.PlanWarning, match="every plan differs from the reference"):
+        (step,) = stretto.tune(counting_model, samples={"x0": np.zeros(1)}).plan.steps
+    assert step.time == pytest.approx(42e-6)

@@ -16,7 +16,9 @@ from stretto.tuning.compiler import build
 from stretto.tuning.selection import Selection
 
 Feed = Mapping[str, Any]
-TURNS, TURN_SECONDS, MOST_RUNS = 6, 0.06, 30
+# Turns are short and many, since a shared machine changes its pace several times a second.
+TURNS, TURN_SECONDS, MOST_RUNS = 24, 0.015, 8
+LONGEST_CONTEST = 6.0
 
 
 class Contender:
@@ -59,10 +61,11 @@ def time_in_turns(rivals: Sequence[Contender], feeds: Sequence[Feed], deadline: 
     alike = [feed for feed in feeds if all(np.shape(feed[name]) == np.shape(feeds[0][name]) for name in feed)]
     for rival in rivals:
         rival.stage_times = []
+    stop = min(deadline, time.monotonic() + LONGEST_CONTEST)
     for _ in range(TURNS):
         for rival in rivals:
             rival.take_turn(alike)
-        if time.monotonic() > deadline:
+        if time.monotonic() > stop:
             break
 
 
