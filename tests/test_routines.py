@@ -54,4 +54,4 @@ def test_the_cases_reach_every_registered_routine():
         for offer in offers_of(catalog_of(*build(name, is_open), ISAS[0]))
     }
     missing = {routine.name for routine in ROUTINES if routine not in reached}
-    assert missing <= (set() if catalog_of(*build("norms", False), ISAS[0]).machine.cpu.registers > 16 else {"paired"})
+    assert not missing

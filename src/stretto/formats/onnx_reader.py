@@ -17,6 +17,7 @@ from stretto.errors import ModelError
 from stretto.formats.onnx_source import ModelSource, all_nodes, load_source, named_tensors, subgraphs, to_array
 from stretto.formats.onnx_upgrade import Upgrader, needs_inference
 from stretto.graph import Graph, Node, Value, dims
+from stretto.graph.names import Names
 from stretto.ops.fallback import CAPTURES
 from stretto.ops.inference import infer_outputs
 from stretto.ops.registry import FUSED, OPERATORS, describe
@@ -24,21 +25,6 @@ from stretto.ops.schemas import NEWEST_OPSET, attribute_value, numpy_type, schem
 from stretto.ops.unifier import UNKNOWN_PREFIX, Unifier
 
 OLDEST_OPSET = 7
-
-
-class _Names:
-    """Hands out names that differ from each other and from those taken."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._uses = dict.fromkeys(taken, 0)
-
-    def fresh(self, base: str) -> str:
-        name = base
-        while name in self._uses:
-            self._uses[base] += 1
-            name = f"{base}_{self._uses[base]}"
-        self._uses[name] = 0
-        return name
 
 
 def read_onnx(source: ModelSource) -> Graph:
@@ -188,7 +174,7 @@ def _inputs(infos: list[onnx.ValueInfoProto]) -> list[Value]:
     """Each open size gets a symbol of its own, because models reuse names for sizes that differ."""
     shapes = [_declared_shape(info) for info in infos]
     unused = {size for shape in shapes for size in shape or () if isinstance(size, str)}
-    names = _Names(unused)
+    names = Names(unused)
 
     def symbol(size: str | None, otherwise: str) -> dims.Dim:
         name = size if size is not None and size in unused else names.fresh(size or otherwise.lstrip(UNKNOWN_PREFIX))
@@ -245,8 +231,8 @@ def _in_order(nodes: list[onnx.NodeProto], given: dict[str, Value]) -> Iterator[
 
 def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], opsets: dict[str, int]) -> None:
     protos = [node for node in proto.node if not _is_constant(node)]
-    value_names = _Names([*values, *(name for node in protos for name in node.output)])
-    node_names = _Names()
+    value_names = Names([*values, *(name for node in protos for name in node.output)])
+    node_names = Names()
     read = {name for node in protos for name in (*node.input, *_captures(node))} | {info.name for info in proto.output}
     upgrader = Upgrader(opsets[""], value_names.fresh, read)
     unifier = Unifier() if any(needs_inference(node.op_type, opsets[""]) for node in protos) else None
@@ -266,7 +252,7 @@ def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], o
         value.dtype = value.shape = value.sizes = None
 
 
-def _node(proto: onnx.NodeProto, name: str, values: dict[str, Value], names: _Names) -> Node:
+def _node(proto: onnx.NodeProto, name: str, values: dict[str, Value], names: Names) -> Node:
     results = list(proto.output)
     while results and not results[-1]:
         results.pop()

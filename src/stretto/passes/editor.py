@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from stretto.graph import Dim, Graph, Node, Shape, Value
+from stretto.graph.names import Names
 from stretto.ops.registry import FUSED
 from stretto.passes.inference import infer_node
 from stretto.passes.queries import covers, is_op, producer_of
@@ -34,21 +35,6 @@ def rewrites(*ops: str) -> Callable[[Rewrite], Rewrite]:
 
 def _looks_at(rewrite: Rewrite, node: Node) -> bool:
     return rewrite not in _TRIGGERS or is_op(node, _TRIGGERS[rewrite])
-
-
-class Names:
-    """Hands out names that differ from each other and from those taken."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._suffixes = dict.fromkeys(taken, 0)
-
-    def fresh(self, stem: str) -> str:
-        name = stem
-        while name in self._suffixes:
-            self._suffixes[stem] += 1
-            name = f"{stem}.{self._suffixes[stem]}"
-        self._suffixes[name] = 0
-        return name
 
 
 class Editor:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from stretto.errors import InputError
 from stretto.graph import Graph, Node, Value
+from stretto.graph.names import Names
 from stretto.graph.verify import verify
 from stretto.passes import (
     affine,
@@ -20,7 +21,7 @@ from stretto.passes import (
     simplify,
     upsampling,
 )
-from stretto.passes.editor import Editor, Names, Rewrite
+from stretto.passes.editor import Editor, Rewrite
 from stretto.passes.inference import infer_graph
 
 _TIDY = (

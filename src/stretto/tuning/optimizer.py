@@ -108,7 +108,7 @@ class Optimizer:
             return next(same, None) or Contender(catalog, selection)
 
         key = cache.key_of("rehearsal", mark, profiler.machine, profiler.options.routines)
-        if entry := cache.fetch(key):
+        if profiler.timings and (entry := cache.fetch(key)):
             best = follow(catalog, Plan.from_json(entry[0]))
         elif profiler.timings and time.monotonic() < deadline:
             known = rehearse(profiler, default, deadline)
