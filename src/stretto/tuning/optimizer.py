@@ -24,7 +24,7 @@ from stretto.tuning.contender import Contender, time_in_turns
 from stretto.tuning.profiler import Profiler
 from stretto.tuning.rehearsal import best_of, rehearse
 from stretto.tuning.search import greedy
-from stretto.tuning.selection import Priced, Selection, estimated, identity, select
+from stretto.tuning.selection import Priced, Selection, estimated, has_own, identity, select
 
 FLOAT32_ERROR = 1e-4
 ALLOWED_ERROR = FLOAT32_ERROR / 3  # Leaves room for inputs that the check did not see.
@@ -122,7 +122,7 @@ class Optimizer:
             def candidates(layer: Node) -> list[Priced]:
                 priced = profiler.candidates(layer)
                 admitted = [entry for entry in priced if admits(entry[0])]
-                return admitted if any(len(routine.layers) == 1 for routine, _ in admitted) else priced
+                return admitted if has_own(admitted) else priced
 
             if not all(map(admits, best.steps)):
                 best = select(catalog, candidates, profiler.adapter_time)

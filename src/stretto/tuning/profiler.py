@@ -20,7 +20,7 @@ from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine
 from stretto.runtime import cache
 from stretto.tuning.catalog import Catalog, Offer
 from stretto.tuning.compiler import covers, open_sizes, prepare, prepare_pinned, shapes_at
-from stretto.tuning.selection import Priced, estimated
+from stretto.tuning.selection import Priced, estimated, has_own
 from stretto.tuning.trial import Bench, Trial, race
 
 Progress = Callable[[str, float, float], None]
@@ -82,9 +82,7 @@ class Profiler:
     def candidates(self, layer: Node) -> list[Priced]:
         """The layer's timed candidates or, if it has none of its own, its estimated ones."""
         timed = self.timings.get(layer, [])
-        return (
-            timed if any(len(routine.layers) == 1 for routine, _ in timed) else timed + estimated(self.catalog, layer)
-        )
+        return timed if has_own(timed) else timed + estimated(self.catalog, layer)
 
     def adapter_time(self, adapter: Routine) -> float:
         value = adapter.layer.output

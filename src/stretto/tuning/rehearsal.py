@@ -16,7 +16,7 @@ from stretto.graph import Node
 from stretto.routines.routine import Routine
 from stretto.tuning.contender import Contender, time_in_turns
 from stretto.tuning.profiler import Profiler
-from stretto.tuning.selection import Priced, Selection, identity, select
+from stretto.tuning.selection import Priced, Selection, has_own, identity, select
 
 PLANS = 3
 HANDICAP = 1.2  # On steps that have been rehearsed, so that rivals this close get their turn.
@@ -54,7 +54,7 @@ def best_of(profiler: Profiler, rivals: list[Contender]) -> Selection:
 
     def candidates(layer: Node) -> list[Priced]:
         rehearsed = [(step, statistics.mean(times[key])) for key, step in steps[layer].items()]
-        if any(len(step.layers) == 1 for step, _ in rehearsed):
+        if has_own(rehearsed):
             return rehearsed
         return rehearsed + [
             (step, HANDICAP * cost) for step, cost in profiler.candidates(layer) if len(step.layers) == 1

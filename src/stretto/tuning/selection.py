@@ -40,12 +40,16 @@ def select(
     return Selection(steps, solution.cost, solution.proven)
 
 
+def has_own(priced: Iterable[Priced]) -> bool:
+    """Whether some candidate computes just the one layer, and so is usable whatever else is chosen."""
+    return any(len(routine.layers) == 1 for routine, _ in priced)
+
+
 def estimated(catalog: Catalog, layer: Node) -> list[Priced]:
     """Each offer's first guess at its estimated cost. Those without one count only if nothing else is allowed."""
     routines = [routine for offer in catalog.offers[layer] for routine in offer.defaults()]
     priced = [(routine, cost) for routine in routines if (cost := routine.estimate()) is not None]
-    has_own = any(len(routine.layers) == 1 for routine, _ in priced)
-    return priced if has_own else [(routine, routine.busy_seconds()) for routine in routines]
+    return priced if has_own(priced) else [(routine, routine.busy_seconds()) for routine in routines]
 
 
 def identity(routine: Routine) -> tuple:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from stretto.codegen.control import loop, only_if
 from stretto.codegen.values import Index, minimum
-from stretto.graph import Dim, Node
+from stretto.graph import Dim
 from stretto.graph.dims import ceil_div, round_up
 from stretto.routines.cpu.contraction import Tile
 from stretto.routines.cpu.rows import unravel
 from stretto.routines.forward import Forward, Kernel
-from stretto.routines.routine import Machine, Params, Routine
+from stretto.routines.routine import Params, Routine
 
 TASK_CYCLES = 12_000  # Shorter tasks would spend too much on being handed out.
 
@@ -44,10 +44,6 @@ class Blocked(Routine):
     rows: Dim
     depth: int
     columns: int
-
-    def __init__(self, layers: Sequence[Node], machine: Machine) -> None:
-        super().__init__(layers, machine)
-        self.tile, self.height = Tile(1, 1), 1
 
     def init(self, params: Params) -> None:
         super().init(params)

@@ -31,7 +31,7 @@ class Tile:
 
     With ``fold`` 2 (``8x3f``) neighbouring lanes hold the even and the odd terms of one sum, so a register holds half
     as many columns: 24 columns fill three registers of 16 lanes, instead of leaving a quarter of two empty.
-    A ``paired`` tile (``6x3p``) takes two terms in one multiplication for two thirds of its rows; see ``paired.py``.
+    A ``paired`` tile (``6x3p``) takes two terms in one multiplication for some of its rows; see ``paired.py``.
     """
 
     rows: int

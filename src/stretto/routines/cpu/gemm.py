@@ -88,16 +88,12 @@ class Gemm(Blocked):
         return super().cycles()
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
-        product, sink = self.make_product(kernel), Sink.of(kernel, self.layer, self.matrices.layout)
-        return self.multiplier(kernel, product, block, self._left(kernel, product, block, number), sink)
+        prefetches = self.machine.typical(self.rows) > 1
+        blocking = Blocking(self.tile, self.rows, self.height, self.params["depth"], prefetches)
+        product = self.product(kernel, self.matrices.weights(), self.matrices.bias(), blocking)
+        sink = Sink.of(kernel, self.layer, self.matrices.layout)
+        left = self._left(kernel, product, block, number)
 
-    def make_product(self, kernel: Kernel) -> Product:
-        blocking = Blocking(
-            self.tile, self.rows, self.height, self.params["depth"], self.machine.typical(self.rows) > 1
-        )
-        return self.product(kernel, self.matrices.weights(), self.matrices.bias(), blocking)
-
-    def multiplier(self, kernel: Kernel, product: Product, block: Block, left: Array, sink: Sink) -> Multiply:
         def multiply(column: Index, width: int) -> None:
             ahead = self._lookahead(kernel, product, block, sink, column, width)
 
