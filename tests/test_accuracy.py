@@ -8,7 +8,7 @@ from routine_cases import Builder
 
 import stretto
 from stretto import ops
-from stretto.passes.pipeline import inferred_copy
+from stretto.passes.inference import inferred_copy
 from stretto.tuning.contender import relative_error
 
 ROWS, DEPTH, COLUMNS = 14, 256, 96

@@ -7,7 +7,7 @@ from routine_harness import ISAS, candidates, catalog_of
 
 import stretto
 from stretto import ops
-from stretto.passes.pipeline import inferred_copy
+from stretto.passes.inference import inferred_copy
 from stretto.tuning.contender import Contender, relative_error
 from stretto.tuning.selection import select
 

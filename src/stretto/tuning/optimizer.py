@@ -13,7 +13,7 @@ from stretto import ops
 from stretto.errors import PlanError, PlanWarning
 from stretto.formats.onnx_reader import fingerprint
 from stretto.graph import Node
-from stretto.passes.pipeline import inferred_copy
+from stretto.passes.inference import inferred_copy
 from stretto.plan import Candidate, Plan
 from stretto.routines.routine import Routine
 from stretto.runtime import cache
