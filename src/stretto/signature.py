@@ -10,16 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from stretto.containers import Container
 from stretto.errors import InputError
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output. Strings name open dimensions; without a ``dtype`` it is not a tensor."""
+    """An input or output. Strings name open dimensions; what is not a tensor has a ``container`` and no ``dtype``."""
 
     name: str
     dtype: np.dtype | None
     shape: tuple[int | str | None, ...] | None
+    container: Container | None = None
+
+    @property
+    def is_optional(self) -> bool:
+        return self.container is not None and self.container.kind == "optional"
 
     @cached_property
     def _fixed_sizes(self) -> list[tuple[int, int]]:
@@ -51,11 +57,11 @@ def conform(
             array = feed[info.name]
             unused -= 1
         else:
-            if info.name not in defaults:
+            if info.name not in defaults and not info.is_optional:
                 check_names(inputs, feed, defaults)
-            array = defaults[info.name]
+            array = defaults.get(info.name)
         if info.dtype is not None:
-            is_typed = type(array) is np.ndarray and array.dtype == info.dtype
+            is_typed = type(array) is np.ndarray and array.dtype == info.dtype and not info.dtype.hasobject
             if not (is_typed and (flags := array.flags).c_contiguous and flags.aligned):
                 array = _converted(info.name, array, info.dtype)
             if not info.admits(array.shape):
@@ -63,6 +69,8 @@ def conform(
                     f"input {info.name!r} has shape {format_shape(array.shape)}, "
                     f"but the model expects {format_shape(info.shape or ())}"
                 )
+        elif info.container:
+            array = _contents(info.name, array, info.container)
         arrays.append(array)
     if unused:
         check_names(inputs, feed, defaults)
@@ -73,6 +81,7 @@ def check_names(inputs: Sequence[TensorInfo], names: Collection[str], optional: 
     """Raise one error for all names that are unknown or missing."""
     expected = [info.name for info in inputs]
     absent = [name for name in expected if name not in names]
+    optional = {*optional, *(info.name for info in inputs if info.is_optional)}
     problems = []
     for name in names:
         if name not in expected:
@@ -91,18 +100,51 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
+def _contents(name: str, data: Any, container: Container) -> Any:
+    """A checked copy of a sequence, a map or an optional."""
+
+    def checked(label: str, item: Any) -> Any:
+        if isinstance(container.item, Container):
+            return _contents(label, item, container.item)
+        array = np.array(item if container.item is None else _converted(label, item, container.item))
+        if container.rank not in (None, array.ndim):
+            raise InputError(f"input {label!r} has {array.ndim} dimensions, but the model expects {container.rank}")
+        return array
+
+    if container.kind == "optional":
+        return None if data is None else checked(name, data)
+    if container.kind == "sequence" and isinstance(data, list | tuple):
+        return [checked(f"{name}[{index}]", item) for index, item in enumerate(data)]
+    if container.kind == "map" and isinstance(data, Mapping):
+        keys = _converted(f"{name} (keys)", list(data), np.dtype(container.key)).tolist()
+        return {key: checked(f"{name}[{key}]", item) for key, item in zip(keys, data.values())}
+    form = "dict" if container.kind == "map" else "list"
+    raise InputError(f"input {name!r} is a {container}, so it takes a {form}, but got {type(data).__name__}")
+
+
+def _strings(name: str, data: Any) -> np.ndarray:
+    def text(item: Any) -> str:
+        if not isinstance(item, str | bytes):
+            raise InputError(f"input {name!r} holds {type(item).__name__} values, but the model expects strings")
+        try:
+            return item.decode() if isinstance(item, bytes) else str(item)
+        except UnicodeDecodeError as error:
+            raise InputError(f"input {name!r} holds bytes that are not UTF-8: {error}") from error
+
+    items = np.asarray(data, object)
+    return np.array([*map(text, items.flat)], object).reshape(items.shape)
+
+
 def _converted(name: str, data: Any, dtype: np.dtype) -> np.ndarray:
     try:
         array = np.asarray(data)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {name!r} is not an array: {error}") from error
-    if dtype.kind in "OSU":
-        is_suitable = array.dtype.kind in "OSUT"
-    else:
-        is_suitable = np.can_cast(array.dtype, np.complex128 if dtype.kind == "c" else np.float64, "same_kind")
-    if not is_suitable:
+    if dtype.hasobject:
+        return _strings(name, data)
+    if not np.can_cast(array.dtype, np.complex128 if dtype.kind == "c" else np.float64, "same_kind"):
         found = "strings" if array.dtype.kind in "SUT" else f"{array.dtype.name} values"
-        raise InputError(f"input {name!r} holds {found}, but the model expects {'strings' if dtype == 'O' else dtype}")
+        raise InputError(f"input {name!r} holds {found}, but the model expects {dtype}")
     with np.errstate(invalid="ignore", over="ignore"):
         result = np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
     is_exact_type = dtype.name.startswith(("int", "uint", "bool"))

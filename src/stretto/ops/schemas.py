@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper
 
+from stretto.containers import Container
+
 NEWEST_OPSET = defs.onnx_opset_version()
 
 
@@ -42,3 +44,16 @@ def attribute_value(attribute: onnx.AttributeProto) -> Any:
 
 def numpy_type(code: int) -> np.dtype:
     return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+
+
+def container_type(declared: onnx.TypeProto) -> Container | None:
+    """``None`` for a tensor."""
+    kind: Any = (declared.WhichOneof("value") or "").removesuffix("_type")
+    if kind not in ("sequence", "optional", "map"):
+        return None
+    inner = declared.map_type.value_type if kind == "map" else getattr(declared, f"{kind}_type").elem_type
+    key, tensor = numpy_type(declared.map_type.key_type) if kind == "map" else None, inner.tensor_type
+    if not tensor.elem_type:
+        return Container(kind, container_type(inner), key=key)
+    ranks = frozenset([len(tensor.shape.dim)]) if tensor.HasField("shape") else None
+    return Container(kind, numpy_type(tensor.elem_type), ranks, key)
