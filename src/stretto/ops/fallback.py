@@ -20,6 +20,7 @@ from stretto.ops.schemas import NEWEST_OPSET, numpy_type, schema_of
 from stretto.ops.unifier import Unifier, integers
 
 CAPTURES = "captures"  # The attribute that lists the names by which subgraphs know a node's trailing inputs.
+REFUSED = {("ai.onnx.preview.training", "Gradient")}  # It has no reference, and differentiates the graph around it.
 _LARGEST_PARAMETER = 1024  # ONNX's inference reads shapes and axes, never weights.
 _TRIAL_SIZE = 1680  # Has many divisors, so that most rules accept it.
 _Dimension = onnx.TensorShapeProto.Dimension
