@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -14,13 +14,20 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
+from stretto import system
 from stretto.errors import ModelError
+from stretto.formats.edits import Edits
 from stretto.ops.schemas import numpy_type
 
-ModelSource: TypeAlias = str | os.PathLike | bytes | onnx.ModelProto
+ModelSource: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Source"
 
 _LARGEST_INLINE = 256  # Smaller tensors stay in the skeleton, exactly as they were.
+_SMALLEST_MAPPED = 16 << 20  # A mapping holds a file descriptor, and some exporters write a file for each tensor.
 _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+
+
+class NotOnnxError(ModelError):
+    """The data cannot be parsed as a model."""
 
 
 @dataclass(frozen=True)
@@ -38,22 +45,26 @@ class Source:
         return self
 
 
-def load_source(source: ModelSource) -> Source:
+def load_source(source: ModelSource, edits: Edits | None = None, fetch: Callable[[str], None] | None = None) -> Source:
+    """``fetch(location)`` is called before a weight file is opened."""
+    if isinstance(source, Source):
+        return source
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    model = _parse(source, path)
-    links = (entry for tensor in _all_tensors(model) for entry in tensor.external_data)
-    weight_files = tuple(sorted({entry.value for entry in links if entry.key == "location"}))
+    model, files = _parse(source, path), _WeightFiles(path, fetch)
+    if edits:
+        _fix_sizes(model.graph, edits)
+        _replace_initializers(model.graph, edits.initializers)
     weights = {}
     for name, tensor in named_tensors(model.graph):
         if math.prod(tensor.dims) > _LARGEST_INLINE and tensor.data_type != onnx.TensorProto.STRING:
-            weights[name] = to_array(tensor, name, _external_bytes(tensor, path))
+            weights[name] = to_array(tensor, name, files.take(tensor))
             for field in _DATA_FIELDS:
                 tensor.ClearField(field)
     for tensor in _all_tensors(model):
-        if (data := _external_bytes(tensor, path)) is not None:
-            tensor.raw_data = data
+        if (data := files.take(tensor)) is not None:
+            tensor.raw_data = bytes(data)
     # A message keeps the memory of cleared fields, and its copy does not.
-    return Source(onnx.ModelProto.FromString(model.SerializeToString()), weights, weight_files)
+    return Source(onnx.ModelProto.FromString(model.SerializeToString()), weights, tuple(sorted(files.contents)))
 
 
 def named_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
@@ -77,18 +88,24 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(graph.node)
 
 
-def to_array(tensor: onnx.TensorProto, name: str, data: bytes | None = None) -> np.ndarray:
+def to_array(tensor: onnx.TensorProto, name: str, data: memoryview | None = None) -> np.ndarray:
     try:
-        if data is not None and (dtype := numpy_type(tensor.data_type)).itemsize > 1:
-            return np.frombuffer(data, dtype, math.prod(tensor.dims)).reshape(tuple(tensor.dims))
-        if data is not None:  # Some one-byte types are packed.
-            tensor.raw_data = data
+        if data is not None and not may_be_packed(dtype := numpy_type(tensor.data_type)):
+            array = np.frombuffer(data, dtype, math.prod(tensor.dims)).reshape(tuple(tensor.dims))
+            return np.require(array, requirements=["ALIGNED"])
+        if data is not None:
+            tensor.raw_data = bytes(data)
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise ModelError(f"the tensor {name!r} is damaged: {error}") from error
 
 
-def _parse(source: ModelSource, path: Path | None) -> onnx.ModelProto:
+def may_be_packed(dtype: np.dtype) -> bool:
+    """Whether a file may hold several elements in a byte."""
+    return dtype.itemsize == 1 and dtype.kind not in "biu"
+
+
+def _parse(source: str | os.PathLike | bytes | onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
     label, model = str(path or "the model"), onnx.ModelProto()
     if isinstance(source, onnx.ModelProto):
         model.CopyFrom(source)
@@ -96,14 +113,14 @@ def _parse(source: ModelSource, path: Path | None) -> onnx.ModelProto:
         try:
             data = source if isinstance(source, bytes) else Path(source).read_bytes()
             if not data:
-                raise ModelError(f"{label} is empty")
+                raise NotOnnxError(f"{label} is empty")
             model.ParseFromString(data)
         except OSError as error:
             raise ModelError(f"cannot read {label}: {error.strerror}") from error
         except DecodeError as error:
-            raise ModelError(f"{label} is not an ONNX model, or is truncated") from error
+            raise NotOnnxError(f"{label} is not an ONNX model, or is truncated") from error
     if not model.HasField("graph") or not (model.opset_import or 0 < model.ir_version < 3):
-        raise ModelError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an operator set")
+        raise NotOnnxError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an operator set")
     return model
 
 
@@ -117,32 +134,69 @@ def _all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (sparse.values, sparse.indices)
 
 
-def _external_bytes(tensor: onnx.TensorProto, model_path: Path | None) -> bytes | None:
-    """Read a tensor's data from its weight file, if it has one, and drop the link."""
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        return None
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    if model_path is None:
-        raise ModelError(f"the model keeps weights in the file {location!r}; give its path so that they can be found")
-    path = model_path.parent / location
-    try:
-        # Model hubs link a model and its weights into one folder elsewhere.
-        if not any(map(path.resolve().is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))):
-            raise ModelError(f"the weight file {location!r} lies outside the model's folder")
-        offset, item_size = int(entries.get("offset", 0)), numpy_type(tensor.data_type).itemsize
-        available = path.stat().st_size - offset
-        needed = math.prod(tensor.dims) * item_size
-        length = int(entries.get("length", needed if item_size > 1 else min(needed, max(available, 1))))
+def _fix_sizes(graph: onnx.GraphProto, edits: Edits) -> None:
+    denoted = {denotation.upper(): size for denotation, size in edits.denoted_sizes.items()}
+    for info in graph.input:
+        for dim in info.type.tensor_type.shape.dim:
+            if (size := edits.named_sizes.get(dim.dim_param, denoted.get(dim.denotation.upper()))) is not None:
+                if dim.HasField("dim_value") and dim.dim_value not in (size, -1):
+                    raise ModelError(f"{dim.denotation} of input {info.name!r} is {dim.dim_value}; it cannot be {size}")
+                dim.dim_value = size
+
+
+def _replace_initializers(graph: onnx.GraphProto, arrays: dict[str, np.ndarray]) -> None:
+    """Names that the model lacks are skipped, since several models may be read with the same edits."""
+    for tensor in graph.initializer:
+        if tensor.name in arrays:
+            new = numpy_helper.from_array(arrays[tensor.name], tensor.name)
+            if (new.data_type, new.dims) != (tensor.data_type, tensor.dims):
+                expected = f"{numpy_type(tensor.data_type)} {[*tensor.dims]}"
+                raise ModelError(f"the array that replaces the initializer {tensor.name!r} must be {expected}")
+            tensor.CopyFrom(new)
+
+
+class _WeightFiles:
+    """A model's external data. Large files are mapped, so their tensors take no memory of the process's own."""
+
+    def __init__(self, model_path: Path | None, fetch: Callable[[str], None] | None) -> None:
+        self._model_path, self._fetch = model_path, fetch
+        self.contents: dict[str, memoryview] = {}
+
+    def take(self, tensor: onnx.TensorProto) -> memoryview | None:
+        """A tensor's data, if it is in a weight file. The link is dropped."""
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return None
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        try:
+            if location not in self.contents:
+                self.contents[location] = self._open(location)
+            offset, item_size = int(entries.get("offset", 0)), numpy_type(tensor.data_type).itemsize
+            available = len(self.contents[location]) - offset
+            needed = math.prod(tensor.dims) * item_size
+            length = int(entries.get("length", needed if item_size > 1 else min(needed, max(available, 1))))
+            if offset < 0 or length < 0:
+                raise ValueError("a negative offset or length")
+        except (ValueError, KeyError) as error:
+            problem = f"the tensor {tensor.name!r} has a damaged link to its weight file {location!r}"
+            raise ModelError(problem) from error
         if length > available:
-            raise ModelError(f"the weight file {path} is too short: it ends before the tensor {tensor.name!r} does")
-        with path.open("rb") as file:
-            file.seek(offset)
-            data = file.read(length)
-    except OSError as error:
-        raise ModelError(f"cannot read the weight file {path}: {error.strerror}") from error
-    except (ValueError, KeyError) as error:
-        raise ModelError(f"the tensor {tensor.name!r} has a damaged link to its weight file {location!r}") from error
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")
-    return data
+            raise ModelError(f"the weight file {location} is too short: it ends before the tensor {tensor.name!r} does")
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+        return self.contents[location][offset : offset + length]
+
+    def _open(self, location: str) -> memoryview:
+        if (model_path := self._model_path) is None:
+            raise ModelError(f"the model keeps weights in the file {location!r}; give its path so that it can be found")
+        path = model_path.parent / location
+        try:
+            # Model hubs link a model and its weights into one folder elsewhere.
+            if not any(map(path.resolve().is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))):
+                raise ModelError(f"the weight file {location!r} lies outside the model's folder")
+            if self._fetch:
+                self._fetch(location)
+            is_large = path.stat().st_size >= _SMALLEST_MAPPED
+            return system.map_file(path).data if is_large else memoryview(path.read_bytes())
+        except OSError as error:
+            raise ModelError(f"cannot read the weight file {path}: {error.strerror}") from error

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from stretto.errors import StrettoError
 from stretto.files import atomic_path
-from stretto.formats.onnx_source import Source, named_tensors
+from stretto.formats.onnx_source import Source, may_be_packed, named_tensors
 from stretto.graph import Graph
 
 LARGEST_FILE = 2**31 - 2**20  # Protocol buffers end at 2 GiB; the rest is room for the tensors' headers.
@@ -41,8 +41,7 @@ def write_onnx(graph: Graph, path: str | os.PathLike, metadata: dict[str, str]) 
 
 
 def _stored(array: np.ndarray) -> bytes | memoryview:
-    may_be_packed = array.itemsize == 1 and array.dtype.kind not in "biu"
-    return numpy_helper.from_array(array).raw_data if may_be_packed else array.ravel().view(np.uint8).data
+    return numpy_helper.from_array(array).raw_data if may_be_packed(array.dtype) else array.ravel().view(np.uint8).data
 
 
 def _write_weight_file(model_path: Path, tensors: list[tuple[onnx.TensorProto, np.ndarray]]) -> None:

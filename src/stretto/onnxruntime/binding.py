@@ -1,0 +1,105 @@
+"""``IOBinding``: inputs and outputs that stay attached to a session from run to run."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stretto.onnxruntime import errors
+from stretto.onnxruntime.values import NodeArg, OrtValue, check_device, dtype_of
+
+if TYPE_CHECKING:
+    from stretto.onnxruntime.options import RunOptions
+    from stretto.onnxruntime.session import InferenceSession
+
+
+class IOBinding:
+    """Bound inputs are read in place at each run. An output's result is copied into its buffer, if it has one."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+        self._inputs: dict[str, OrtValue] = {}
+        self._buffers: dict[str, OrtValue | None] = {}
+        self._results: list[OrtValue] = []
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
+        self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        check_device(device_type)
+        self.bind_ortvalue_input(name, _value_at(buffer_ptr, element_type, shape))
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        _check_name("input", name, [*self._session.get_inputs(), *self._session.get_overridable_initializers()])
+        self._inputs[name] = ortvalue
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        check_device(device_type)
+        self.bind_ortvalue_output(name, None if buffer_ptr is None else _value_at(buffer_ptr, element_type, shape))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue | None) -> None:
+        _check_name("output", name, self._session.get_outputs())
+        self._buffers[name] = ortvalue
+
+    def get_outputs(self) -> list[OrtValue]:
+        """Those of the last run, in the order in which they were bound."""
+        return list(self._results)
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [value.numpy().copy() if value.is_tensor() else value._content for value in self._results]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs = {}
+
+    def clear_binding_outputs(self) -> None:
+        self._buffers, self._results = {}, []
+
+    def synchronize_inputs(self) -> None:
+        """The CPU has nothing to wait for."""
+
+    synchronize_outputs = synchronize_inputs
+
+    def _run(self, run_options: RunOptions | None) -> None:
+        if not self._buffers:
+            raise RuntimeError("no output is bound")
+        try:
+            results = self._session.run_with_ort_values(list(self._buffers), self._inputs, run_options)
+        except (errors.InvalidArgument, errors.Fail, ValueError) as error:
+            raise RuntimeError(str(error)) from error  # As in ONNX Runtime.
+        for (name, buffer), result in zip(self._buffers.items(), results):
+            if buffer is not None:
+                target, source = buffer.numpy(), result.numpy()
+                if (target.dtype, target.shape) != (source.dtype, source.shape):
+                    bound = f"{target.dtype} {buffer.shape()}"
+                    raise RuntimeError(f"output {name!r} is {source.dtype} {result.shape()}, but its buffer is {bound}")
+                target[...] = source
+        self._results = [buffer or result for buffer, result in zip(self._buffers.values(), results)]
+
+
+def _check_name(role: str, name: str, known: Sequence[NodeArg]) -> None:
+    if all(arg.name != name for arg in known):
+        raise RuntimeError(f"unknown {role} {name!r}; the model's are {', '.join(repr(arg.name) for arg in known)}")
+
+
+def _value_at(address: int, element_type: Any, shape: Sequence[int] | None) -> OrtValue:
+    if element_type is None or shape is None:
+        raise ValueError("a buffer needs its element_type and its shape")
+    dtype, count = dtype_of(element_type), math.prod(shape)
+    if dtype.hasobject or min(shape, default=0) < 0 or (count and not address):
+        raise errors.InvalidArgument(f"{dtype} {list(shape)} at address {address} cannot be bound")
+    memory = (ctypes.c_byte * (count * dtype.itemsize)).from_address(address)
+    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(tuple(shape)))

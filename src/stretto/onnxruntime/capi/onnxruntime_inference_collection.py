@@ -1,0 +1,5 @@
+from stretto.onnxruntime import InferenceSession, IOBinding, OrtValue
+
+__all__ = ["IOBinding", "InferenceSession", "OrtValue", "Session"]
+
+Session = InferenceSession

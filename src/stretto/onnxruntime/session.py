@@ -1,0 +1,187 @@
+"""``InferenceSession``."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stretto.api import load_origin
+from stretto.errors import InputError, ModelError, StrettoError
+from stretto.onnxruntime import errors
+from stretto.onnxruntime.binding import IOBinding
+from stretto.onnxruntime.options import RunOptions, SessionOptions, translate
+from stretto.onnxruntime.providers import CPU, check_providers
+from stretto.onnxruntime.values import ModelMetadata, NodeArg, OrtValue, tensor_type
+from stretto.origin import Origin
+from stretto.recording import Recorder
+from stretto.signature import TensorInfo
+
+record_folder: Path | None = None
+"""Where new sessions are recorded. ``install`` sets it."""
+
+
+class InferenceSession:
+    """A model behind ONNX Runtime's interface. ``stretto_model`` is the ``stretto.Model``.
+
+    Other keywords, such as ``disabled_optimizers``, concern ONNX Runtime's internals. The attributes with one
+    underscore are private in ONNX Runtime too, but packages read them. Those with two keep clear of subclasses'.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"a model must be a path or bytes, not a {type(path_or_bytes).__name__}")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options must be a stretto.onnxruntime.SessionOptions, not {type(sess_options)}")
+        check_providers(providers, provider_options)
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._sess_options, self._providers = sess_options or SessionOptions(), [CPU]
+        settings, edits = translate(self._sess_options)
+        origin = None
+        try:
+            loaded = load_origin(origin := Origin(path_or_bytes, edits), settings)
+        except ModelError as error:
+            raise _refusal(origin, error) from error
+        self.stretto_model, interface = loaded.model, loaded.interface
+        self._inputs_meta, self._overridable_initializers = (
+            [NodeArg(name, kind, tuple(shape or ())) for name, kind, shape in interface[role]]
+            for role in ("inputs", "optional_inputs")
+        )
+        inferred = {info.name: info for info in loaded.model.outputs}
+        names = {size for arg in self._inputs_meta for size in arg.shape}
+        self._outputs_meta = [_output(inferred[name], kind, shape, names) for name, kind, shape in interface["outputs"]]
+        self._model_meta = ModelMetadata(**interface["metadata"])
+        self.__outputs = [arg.name for arg in self._outputs_meta]
+        self.__optionals = {arg.name: None for arg in self._inputs_meta if arg.type.startswith("optional")}
+        self.__has_containers = any(info.dtype is None for info in loaded.model.inputs) or bool(self.__optionals)
+        self.__recorder = record_folder and Recorder(record_folder, origin, loaded)
+        if self._sess_options.optimized_model_filepath:
+            loaded.model.save(self._sess_options.optimized_model_filepath)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """The named outputs, or all. They are the caller's to keep or change."""
+        if run_options is not None and run_options.terminate:
+            raise errors.Fail("the run is stopped, because its options have terminate set")
+        if self.__has_containers:  # Tensors need no unwrapping, since NumPy takes an OrtValue for an array.
+            input_feed = self.__optionals | {name: _content(value) for name, value in input_feed.items()}
+        try:
+            outputs = self.stretto_model.run(input_feed)
+        except InputError as error:
+            is_incomplete = isinstance(input_feed, Mapping) and any(a.name not in input_feed for a in self._inputs_meta)
+            raise (ValueError if is_incomplete else errors.InvalidArgument)(str(error)) from error
+        except ModelError as error:
+            raise errors.Fail(str(error)) from error
+        if self.__recorder:
+            self.__recorder.note(input_feed)
+        try:
+            return [outputs[name] for name in output_names or self.__outputs]
+        except KeyError as error:
+            known = ", ".join(map(repr, self.__outputs))
+            raise errors.InvalidArgument(f"unknown output {error}; the model's outputs are {known}") from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        feed = {name: _content(value) for name, value in input_dict_ort_values.items()}
+        return [*map(OrtValue, InferenceSession.run(self, output_names, feed, run_options))]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Run on a new thread, which then calls ``callback(outputs, user_data, error message or "")``."""
+
+        def work(feed: dict[str, Any]) -> None:
+            try:
+                outputs, problem = InferenceSession.run(self, output_names, feed, run_options), ""
+            except (StrettoError, ValueError) as error:
+                outputs, problem = [], str(error)
+            callback(outputs, user_data, problem)
+
+        threading.Thread(target=work, args=(dict(input_feed),)).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if iobinding._session is not self:
+            raise errors.InvalidArgument("the binding belongs to another session")
+        iobinding._run(run_options)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._inputs_meta
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._outputs_meta
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return self._overridable_initializers
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._model_meta
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return self._providers
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU: {}}
+
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Sequence[dict] | None = None
+    ) -> None:
+        check_providers(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """With one provider, there is none to fall back on."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """The name of the profile's file, which is empty when profiling is off."""
+        return ""
+
+
+def _content(value: Any) -> Any:
+    return value._content if isinstance(value, OrtValue) else value
+
+
+def _output(inferred: TensorInfo, kind: str, declared: Sequence[Any] | None, input_sizes: set[Any]) -> NodeArg:
+    """What the file leaves open is filled in with fixed sizes, and with the names of the inputs' sizes."""
+    known = [size if isinstance(size, int) or size in input_sizes else None for size in inferred.shape or ()]
+    if declared is not None and len(declared) == len(known):
+        known = [size if isinstance(size, int) or stated is None else stated for size, stated in zip(known, declared)]
+    elif declared is not None:
+        known = list(declared)
+    if inferred.dtype is not None and kind in ("", "tensor(undefined)"):
+        kind = tensor_type(inferred.dtype)
+    return NodeArg(inferred.name, kind, tuple(known))
+
+
+def _refusal(origin: Origin | None, error: ModelError) -> StrettoError:
+    from stretto.formats.onnx_source import NotOnnxError
+
+    if origin is None or (origin.path and not origin.path.exists()):
+        return errors.NoSuchFile(str(error))
+    return (errors.InvalidProtobuf if isinstance(error, NotOnnxError) else errors.Fail)(str(error))
