@@ -53,11 +53,16 @@ class Tile:
     def count(self, cpu: Cpu, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.width(cpu))
 
-    def heights(self, rows: Dim | None) -> list[int]:
-        """The tile's height, then those of the lower tiles that cover what is left of ``rows``, or of any number."""
+    def heights(self, rows: Dim | None, is_exact: bool = False) -> list[int]:
+        """The tile's height, then those of the lower tiles that cover what is left of ``rows``, or of any number.
+
+        ``is_exact`` spends code on covering any rest with one or two tiles, for products bound by their weights.
+        """
         if isinstance(rows, int):
             return [height for height in (self.rows, rows % self.rows) if 0 < height <= rows]
-        return sorted({self.rows, min(self.rows, 3), 1}, reverse=True)
+        return sorted(
+            {self.rows, *(h for h in ((1, 2, 3, 4, 8) if is_exact else (1, 3)) if h < self.rows)}, reverse=True
+        )
 
     def cycles(self, cpu: Cpu, rows: int, depth: int, columns: int) -> float:
         """For a whole product, on a core with two multipliers and two loads a cycle."""
@@ -141,10 +146,11 @@ class Sums:
     ) -> None:
         """Add ``left[row, k] · right[k, column]`` over k. Give ``columns`` if ``right`` ends inside the tile."""
         for first, terms in tiles(depth, self._unrolling(depth)):
-            sums = [[total.value for total in row] for row in self.registers]
-            self._step(sums, left.starting_at(0, first), right.starting_at(first), terms, columns)
+            # A loop of prefetches comes first: LLVM would move the products behind it, and spill their operands.
             for lookahead in ahead:
                 lookahead.advance(terms)
+            sums = [[total.value for total in row] for row in self.registers]
+            self._step(sums, left.starting_at(0, first), right.starting_at(first), terms, columns)
             for variables, values in zip(self.registers, sums):
                 for variable, value in zip(variables, values):
                     variable.value = value

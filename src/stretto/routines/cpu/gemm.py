@@ -88,8 +88,7 @@ class Gemm(Blocked):
         return super().cycles()
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
-        prefetches = self.machine.typical(self.rows) > 1
-        blocking = Blocking(self.tile, self.rows, self.height, self.params["depth"], prefetches)
+        blocking = Blocking(self.tile, self.rows, self.height, self.params["depth"])
         product = self.product(kernel, self.matrices.weights(), self.matrices.bias(), blocking)
         sink = Sink.of(kernel, self.layer, self.matrices.layout)
         left = self._left(kernel, product, block, number)

@@ -10,9 +10,12 @@ from typing import NamedTuple
 from stretto.codegen.control import loop, repeat_while
 from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Pointer, Variable
-from stretto.codegen.values import minimum
+from stretto.codegen.values import Index, Val, minimum
+from stretto.graph.dims import ceil_div
 
 HARMLESS_BURST = 6
+FRACTION = 1 << 16
+LEAD = 2048  # Floats by which prefetches must precede the loads of a stream, to hide the latency of memory.
 
 
 class Region(NamedTuple):
@@ -23,15 +26,26 @@ class Region(NamedTuple):
 
 
 class Lookahead:
-    """Prefetches regions evenly, while ``work`` units of work are done: terms of tiles, say."""
+    """Prefetches regions evenly, while ``work`` units of work are done ``passes`` times: terms of tiles, say."""
 
-    def __init__(self, regions: Sequence[Region], work: float) -> None:
+    def __init__(self, regions: Sequence[Region], work: float, passes: Index = 1) -> None:
         self._streams = [(Variable(region.start.word()), 4 * region.size / work) for region in regions]
+        self._passes = passes
+        # Dividing is too slow for an inner loop, so a number of passes that is open becomes a fraction.
+        self._share = FRACTION // passes if isinstance(passes, Val) else None
 
     def advance(self, work: float) -> None:
         for position, rate in self._streams:
-            distance, first = math.ceil(rate * work), Pointer.from_word(position.value, "uint8")
-            for offset in (range if distance <= 16 * LINE else loop)(0, distance, LINE):
+            first = Pointer.from_word(position.value, "uint8")
+            distance: Index
+            if isinstance(self._passes, int):
+                distance = math.ceil(rate * work / self._passes)
+                offsets = range(0, distance, LINE) if distance <= 16 * LINE else loop(0, distance, LINE)
+            else:
+                distance = ceil_div(self._share * math.ceil(rate * work), FRACTION)
+                first.prefetch()
+                offsets = loop(LINE, distance, LINE)
+            for offset in offsets:
                 (first + offset).prefetch()
             position.value += distance
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from stretto.codegen.control import either, loop, tiles
 from stretto.codegen.memory import Array, Pointer
-from stretto.codegen.values import Index, Val, equal
-from stretto.graph import Dim
+from stretto.codegen.values import Index, Val, equal, minimum
+from stretto.graph import Dim, Expr
 from stretto.graph.dims import ceil_div, round_up
 from stretto.routines.cpu.contraction import Grid, Sums, Tile, pack_panels, panel_at, put_into, store_tile
-from stretto.routines.cpu.lookahead import Lookahead, Region
+from stretto.routines.cpu.lookahead import LEAD, Lookahead, Region
 from stretto.routines.forward import Kernel
 
 Finish = Callable[[Index, Grid], None]
@@ -32,7 +32,7 @@ class Blocking:
     height: int
     part: int
     prefetches: bool = True
-    """Not if the weights stay in cache, nor for a single row, which the processor's own prefetching serves best."""
+    """Not if the weights stay in cache."""
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,16 @@ class Product:
     ) -> None:
         weights, part, tile = self.panel(panel), self.blocking.part, self.tile
         size = part * round_up(panel.width, self.cpu.lanes // tile.fold)
-        prefetches = self.blocking.prefetches and 4 * self.matrices * self.depth * self.columns > self.cpu.l1
+        total = 4 * self.matrices * self.depth * self.columns
+        is_open = isinstance(self.blocking.rows, Expr)
+        heights = tile.heights(self.blocking.rows, is_exact=is_open and total > self.cpu.l2 // 2)
+        passes = tile_count(count, heights) if is_open else ceil_div(self.blocking.height, tile.rows)
+        # The first pass needs the whole part, so all but its own share must have come before.
+        lead = minimum(size - size // passes + LEAD, max(size, LEAD))
         for k in loop(0, self.depth, part):
-            following = [Region(weights.at(k + part), size)] if prefetches else []
-            own = Lookahead(following, part * ceil_div(self.blocking.height, tile.rows))
-            for row, height in tiles(count, tile.heights(self.blocking.rows)):
+            following = [Region(weights.at(k) + lead, size)] if self.blocking.prefetches and total > self.cpu.l1 else []
+            own = Lookahead(following, part, passes)
+            for row, height in tiles(count, heights):
                 sums = Sums(height, panel.width, tile)
                 for is_first in either(equal(k, 0)):
                     sums.start(self.start(panel, row) if is_first else self.resume(row))
@@ -124,6 +129,14 @@ class Product:
 
     def complete(self, sums: Sums, panel: Panel, row: Index) -> Grid:
         return sums.result()
+
+
+def tile_count(rows: Index, heights: Sequence[int]) -> Index:
+    """How many tiles cover the rows, with as many of each height as fit."""
+    count: Index = 0
+    for height in heights:
+        count, rows = count + rows // height, rows % height
+    return count
 
 
 def odd_pitch(count: int) -> int:
