@@ -146,11 +146,12 @@ class Sums:
     ) -> None:
         """Add ``left[row, k] · right[k, column]`` over k. Give ``columns`` if ``right`` ends inside the tile."""
         for first, terms in tiles(depth, self._unrolling(depth)):
-            # A loop of prefetches comes first: LLVM would move the products behind it, and spill their operands.
             for lookahead in ahead:
-                lookahead.advance(terms)
+                lookahead.prepare(terms)
             sums = [[total.value for total in row] for row in self.registers]
             self._step(sums, left.starting_at(0, first), right.starting_at(first), terms, columns)
+            for lookahead in ahead:
+                lookahead.advance(terms)
             for variables, values in zip(self.registers, sums):
                 for variable, value in zip(variables, values):
                     variable.value = value

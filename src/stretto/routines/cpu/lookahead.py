@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stretto.codegen.control import loop, repeat_while
 from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Pointer, Variable
-from stretto.codegen.values import Index, Val, minimum
+from stretto.codegen.values import Val, minimum
 from stretto.graph.dims import ceil_div
 
 HARMLESS_BURST = 6
@@ -26,28 +26,42 @@ class Region(NamedTuple):
 
 
 class Lookahead:
-    """Prefetches regions evenly, while ``work`` units of work are done ``passes`` times: terms of tiles, say."""
+    """Prefetches regions evenly, while ``work`` units of work are done: terms of tiles, say."""
 
-    def __init__(self, regions: Sequence[Region], work: float, passes: Index = 1) -> None:
+    def __init__(self, regions: Sequence[Region], work: float) -> None:
         self._streams = [(Variable(region.start.word()), 4 * region.size / work) for region in regions]
-        self._passes = passes
-        # Dividing is too slow for an inner loop, so a number of passes that is open becomes a fraction.
-        self._share = FRACTION // passes if isinstance(passes, Val) else None
+
+    def prepare(self, work: float) -> None:
+        """Called before the work that ``advance`` follows."""
 
     def advance(self, work: float) -> None:
         for position, rate in self._streams:
-            first = Pointer.from_word(position.value, "uint8")
-            distance: Index
-            if isinstance(self._passes, int):
-                distance = math.ceil(rate * work / self._passes)
-                offsets = range(0, distance, LINE) if distance <= 16 * LINE else loop(0, distance, LINE)
-            else:
-                distance = ceil_div(self._share * math.ceil(rate * work), FRACTION)
-                first.prefetch()
-                offsets = loop(LINE, distance, LINE)
-            for offset in offsets:
+            distance, first = math.ceil(rate * work), Pointer.from_word(position.value, "uint8")
+            for offset in (range if distance <= 16 * LINE else loop)(0, distance, LINE):
                 (first + offset).prefetch()
             position.value += distance
+
+
+class PacedLookahead(Lookahead):
+    """For work that is done in a number of ``passes`` that only the call knows."""
+
+    def __init__(self, regions: Sequence[Region], work: float, passes: Val) -> None:
+        super().__init__(regions, work)
+        self._share = FRACTION // passes  # Dividing is too slow for an inner loop.
+
+    def prepare(self, work: float) -> None:
+        # If this loop followed the work, LLVM would move the products behind it and spill their operands.
+        for position, rate in self._streams:
+            for offset in loop(LINE, self._distance(rate * work), LINE):
+                Pointer.from_word(position.value + offset).prefetch()
+
+    def advance(self, work: float) -> None:
+        for position, rate in self._streams:
+            Pointer.from_word(position.value).prefetch()
+            position.value += self._distance(rate * work)
+
+    def _distance(self, in_one_pass: float) -> Val:
+        return ceil_div(self._share * math.ceil(in_one_pass), FRACTION)
 
 
 class Trickle:

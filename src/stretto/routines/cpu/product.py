@@ -13,7 +13,7 @@ from stretto.codegen.values import Index, Val, equal, minimum
 from stretto.graph import Dim, Expr
 from stretto.graph.dims import ceil_div, round_up
 from stretto.routines.cpu.contraction import Grid, Sums, Tile, pack_panels, panel_at, put_into, store_tile
-from stretto.routines.cpu.lookahead import LEAD, Lookahead, Region
+from stretto.routines.cpu.lookahead import LEAD, Lookahead, PacedLookahead, Region
 from stretto.routines.forward import Kernel
 
 Finish = Callable[[Index, Grid], None]
@@ -96,7 +96,11 @@ class Product:
         lead = minimum(size - size // passes + LEAD, max(size, LEAD))
         for k in loop(0, self.depth, part):
             following = [Region(weights.at(k) + lead, size)] if self.blocking.prefetches and total > self.cpu.l1 else []
-            own = Lookahead(following, part, passes)
+            own = (
+                PacedLookahead(following, part, passes)
+                if isinstance(passes, Val)
+                else Lookahead(following, part * passes)
+            )
             for row, height in tiles(count, heights):
                 sums = Sums(height, panel.width, tile)
                 for is_first in either(equal(k, 0)):
