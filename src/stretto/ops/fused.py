@@ -56,26 +56,33 @@ def strided(x: Array, *, view: View, symbols: Mapping[str, int]) -> Array:
 
 
 def _attention_shape(node: Node, unifier: Unifier, *_: Shape | None) -> Shape:
-    (batch, heads, queries, _depth), _keys, values = (view.shape for view in node.attrs["views"])
-    return (batch, queries, heads, values[3]) if node.attrs["heads_last"] else (batch, heads, queries, values[3])
+    q, k, *v = (view.shape for view in node.attrs["views"])
+    (batch, heads, queries, _depth), width = q, v[0][3] if v else k[2]
+    return (batch, queries, heads, width) if node.attrs["heads_last"] else (batch, heads, queries, width)
 
 
 @operator("FusedAttention", _attention_shape, FUSED)
 def fused_attention(
     q: Array,
     k: Array,
-    v: Array,
-    mask: Array | None = None,
-    *,
+    v: Array | None,
+    *masks: Array,
     views: Sequence[View],
     scale: float,
+    formula: Formula | None,
     heads_last: bool,
     zero_masked_rows: bool,
     symbols: Mapping[str, int],
+    wide: bool,
 ) -> Array:
-    """``softmax(scale · q·kᵀ + mask) · v``, with each of the three viewed as [batch, head, position, depth]."""
-    q, k, v = (strided(x, view=view, symbols=symbols) for x, view in zip((q, k, v), views))
+    """``softmax(formula(scale · q·kᵀ, *masks)) · v``, or without ``v`` just the weights.
+
+    Each of the three is viewed as [batch, head, position, depth]. Neighbouring heads may share keys and values.
+    """
+    q, *shared = (strided(x, view=view, symbols=symbols) for x, view in zip((q, k, v), views) if x is not None)
+    k, *values = (x if x.shape[1] == q.shape[1] else x.repeat(q.shape[1] // x.shape[1], 1) for x in shared)
     scores = q @ k.swapaxes(2, 3) * float(scale)
-    weights = softmax(scores if mask is None else scores + mask, axis=3)
-    y = (np.where(np.isnan(weights), 0, weights) if zero_masked_rows else weights) @ v
+    weights = softmax(evaluate_formula(formula, [scores, *masks], wide) if formula else scores, axis=3)
+    y = np.where(np.isnan(weights), 0, weights) if zero_masked_rows else weights
+    y = y @ values[0] if values else y
     return y.swapaxes(1, 2) if heads_last else y

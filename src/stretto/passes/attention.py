@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +12,9 @@ from stretto.graph.dims import exact_quotient, is_nonnegative
 from stretto.ops.movement import is_view, view_of
 from stretto.ops.registry import FUSED
 from stretto.passes.editor import Editor, rewrites
-from stretto.passes.patterns import Pattern, call, match, scalar
-from stretto.passes.queries import RESHAPES, aligned, covers, is_float32, is_plain, is_sized, parameters, producer_of
+from stretto.passes.patterns import Pattern, call, match
+from stretto.passes.queries import RESHAPES, is_plain, is_sized, parameters, producer_of
+from stretto.passes.scores import scores_of, unscaled
 
 _LONGEST_TRACE = 12
 _HEADS_LAST = (0, 2, 1, 3)
@@ -35,37 +35,72 @@ class _Operand:
 
 @rewrites("MatMul")
 def fuse_attention(edit: Editor, node: Node) -> Value | None:
-    """softmax(scale · q·kᵀ + mask) · v, with up to two leading axes, and with the scale on any of q, k and q·kᵀ."""
+    """softmax(f(scale · q·kᵀ, masks)) · v, with up to two leading axes, and the scale on any of q, k and q·kᵀ."""
     found = match(edit, node, call("MatMul", softmax, values), call("MatMul", nan_guard, values))
-    if found is None or not is_float32(node.output) or not 2 <= (rank := len(found[logits].dims)) <= 4:
+    if found is None or len(found[values].dims) < 2 or node.output.dims[:-1] != found[softmax].dims[:-1]:
         return None
-    normalizer, shape = found[softmax].producer, found[logits].dims
-    if normalizer is None or normalizer.attrs["axis"] % rank != rank - 1 or node.output.dims[:-1] != shape[:-1]:
+    result = _fuse(edit, found[softmax], found[values], zero_masked_rows=nan_guard in found)
+    return result and edit.reshape(result, node.output.dims)
+
+
+@rewrites("Softmax")
+def fuse_attention_weights(edit: Editor, node: Node) -> Value | None:
+    """Where the weights themselves are needed, attention ends with them."""
+    result = _fuse(edit, node.output, None, zero_masked_rows=False)
+    return result and edit.reshape(result, node.output.dims)
+
+
+def _fuse(edit: Editor, weights: Value, v: Value | None, zero_masked_rows: bool) -> Value | None:
+    normalizer = weights.producer
+    assert normalizer is not None
+    if (scores := scores_of(normalizer.input(0))) is None or normalizer.attrs["axis"] not in (-1, len(weights.dims) - 1):
         return None
-    for scores, mask in _with_and_without_mask(found[logits]):
-        scale = 1.0
-        while scaled := _unscaled(scores):
-            scores, scale = scaled[0], scale * scaled[1]
-        dot = producer_of(scores, "MatMul")
-        if dot is None or not is_sized(dot) or scores.dims != shape:
-            continue
-        if any(len(value.dims) < 2 for value in (*dot.reads, found[values])):
-            continue
-        leading = aligned(shape, 4)[:2]
-        q = _trace(edit, dot.input(0), leading, takes_scale=True)
-        k = _trace(edit, dot.input(1), leading, takes_scale=True, transposed=True)
-        v = _trace(edit, found[values], leading)
-        result = edit.add(
-            "FusedAttention",
-            *(q.source, k.source, v.source, *mask),
-            domain=FUSED,
-            views=(q.view, k.view, v.view),
-            scale=scale * q.scale * k.scale,
-            heads_last=False,
-            zero_masked_rows=nan_guard in found,
-        )
-        return edit.reshape(result, node.output.dims)
-    return None
+
+    def operand(value: Value, rank: int, **options: bool) -> _Operand:
+        return _trace(edit, scores.by_head(edit, value) if rank == 3 else value, scores.leading, **options)
+
+    scale, formula, masks = scores.scale_and_formula()
+    q = operand(scores.dot.input(0), len(scores.dot.output.dims), takes_scale=True)
+    k = operand(scores.dot.input(1), len(scores.dot.output.dims), takes_scale=True, transposed=True)
+    operands = [q, k] if v is None else [q, k, operand(v, len(weights.dims))]
+    is_merged = 3 in (len(scores.dot.output.dims), *(len(step.output.dims) for step in scores.steps))
+    return edit.add(
+        "FusedAttention",
+        *(q.source, k.source, v and operands[2].source),
+        *(scores.by_head(edit, mask) if is_merged else mask for mask in masks),
+        domain=FUSED,
+        views=tuple(operand.view for operand in operands),
+        scale=scale * q.scale * k.scale,
+        formula=formula,
+        heads_last=False,
+        zero_masked_rows=zero_masked_rows,
+    )
+
+
+@rewrites("FusedAttention")
+def share_repeated_heads(edit: Editor, node: Node) -> Value | None:
+    """Where each head of keys and values is repeated for a group of queries, the group reads the original."""
+    q, *views = node.attrs["views"]
+    originals = [_unrepeated(node.input(1 + index), view) for index, view in enumerate(views)]
+    sources = [source for source in originals if source]
+    if len(sources) < len(views) or len({source.dims[1] for source in sources}) > 1:
+        return None
+    inputs = list(node.inputs)
+    for index, source in enumerate(sources):
+        leading = source.dims[:2]
+        operand = _trace(edit, edit.reshape(source, (*leading, *source.dims[3:])), leading)
+        inputs[1 + index], views[index] = operand.source, operand.view
+    return edit.clone(node, inputs, attrs=node.attrs | {"views": (q, *views)})
+
+
+def _unrepeated(value: Value, view: View) -> Value | None:
+    """The tensor [batch, head, 1, position, depth] whose repetition along axis 2 the view shows."""
+    node = producer_of(value, "Expand", "Tile")
+    if node is None or not is_sized(node) or len(shape := value.dims) != 5 or not isinstance(shape[2], int):
+        return None
+    merged = View.dense((shape[0], shape[1] * shape[2], *shape[3:]))
+    is_repeat = node.input(0).dims == (*shape[:2], 1, *shape[3:])
+    return node.input(0) if is_repeat and view.shape == merged.shape and view.same_addresses(merged) else None
 
 
 @rewrites("Transpose")
@@ -87,8 +122,9 @@ def absorb_head_transpose(edit: Editor, node: Node) -> Value | None:
 def merge_projections(edit: Editor, node: Node) -> Value | None:
     """Linears that read one input and feed only this attention become one Linear."""
     siblings: dict[Value, dict[Node, None]] = {}
-    for value in node.reads[:3]:
-        if (linear := edit.private_producer(value, "Linear")) and value not in node.reads[3:]:
+    operands = node.reads[: len(node.attrs["views"])]
+    for value in operands:
+        if (linear := edit.private_producer(value, "Linear")) and value not in node.inputs[3:]:
             siblings.setdefault(linear.input(0), {})[linear] = None
     linears = next((list(group) for group in siblings.values() if len(group) > 1), [])
     owns = [own for linear in linears if (own := parameters(linear))]
@@ -96,7 +132,7 @@ def merge_projections(edit: Editor, node: Node) -> Value | None:
         return None
     widths = [len(bias) for _, bias in owns]
     views = list(node.attrs["views"])
-    places = {i: linears.index(value.producer) for i, value in enumerate(node.reads[:3]) if value.producer in linears}
+    places = {i: linears.index(value.producer) for i, value in enumerate(operands) if value.producer in linears}
     for operand, part in places.items():
         views[operand] = with_pitch(views[operand], widths[part], sum(widths), widths[part], sum(widths[:part]))
         if views[operand] is None or views[operand].strides[-1] != 1:
@@ -124,23 +160,6 @@ def with_pitch(view: View, old: Dim, new: Dim, width: Dim, shift: Dim = 0) -> Vi
     return View(view.shape, tuple(strides), view.offset + shift) if is_nonnegative(width - 1 - reach) else None
 
 
-def _with_and_without_mask(total: Value) -> Iterator[tuple[Value, list[Value]]]:
-    yield total, []
-    if (add := producer_of(total, "Add")) and is_sized(add):
-        for scores, mask in (add.reads, add.reads[::-1]):
-            if covers([scores.dims], total.dims):
-                yield scores, [mask]
-
-
-def _unscaled(value: Value) -> tuple[Value, float] | None:
-    """The operand and the factor of a multiplication by a finite number."""
-    if node := producer_of(value, "Mul"):
-        for operand, factor in (node.reads, node.reads[::-1]):
-            if (number := scalar(factor)) and math.isfinite(number) and operand.shape == value.shape:
-                return operand, number
-    return None
-
-
 def _through(steps: Sequence[Value], view: View) -> View | None:
     """Where a view of their source ends up after some view operators, given by their results, last first."""
     for result in reversed(steps):
@@ -166,7 +185,7 @@ def _trace(edit: Editor, value: Value, leading: Shape, takes_scale: bool = False
         view = _through(steps, View.dense(source.dims))
         if view and (view := matrices(view)).strides[3] == 1 and all(map(is_nonnegative, view.strides)):
             best = _Operand(source, view, scale)
-        if takes_scale and (scaled := _unscaled(source)):
+        if takes_scale and (scaled := unscaled(source)):
             source, scale = scaled[0], scale * scaled[1]
         elif (node := source.producer) and is_plain(node) and is_view(node) and is_sized(node):
             steps.append(source)

@@ -102,18 +102,17 @@ def _through_reshape(edit: Editor, layer: Node, rows: _Rows) -> Value | None:
 
 
 def _through_attention(edit: Editor, layer: Node, rows: _Rows) -> Value | None:
-    """Each query has its own row of the result and of the mask, but needs all keys and values."""
+    """Each query has its own row of the result and of the masks, but needs all keys and values."""
     view, *others = layer.attrs["views"]
     queries, pitch = layer.input(0), view.strides[2]
     axis = _axis_with(queries.dims, rows.size, pitch)
     first = with_pitch(view.slice(2, 0, 1), rows.size * pitch, rows.count * pitch, pitch)
-    mask = layer.optional(3)
-    mask_axis = None if mask is None else _broadcast_axis(mask, 4, 2)
     if axis is None or first is None:
         return None
     inputs = [rows.of(edit, queries, axis), *layer.inputs[1:]]
-    if mask is not None and mask_axis is not None:
-        inputs[3] = rows.of(edit, mask, mask_axis)
+    for index, mask in enumerate(layer.inputs[3:], 3):
+        if mask is not None and (mask_axis := _broadcast_axis(mask, 4, 2)) is not None:
+            inputs[index] = rows.of(edit, mask, mask_axis)
     views = (first.slice(2, 0, rows.count), *others)
     return edit.clone(layer, inputs, attrs=layer.attrs | {"views": views})
 

@@ -160,9 +160,7 @@ class Sums:
         sums = [[total.value for total in row] for row in self.registers]
         if self.fold == 1:
             return sums
-        even, odd = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
-        pairs = [zip(row[::2], [*row[1::2], row[-1]]) for row in sums]
-        return [[a.shuffle(even, b) + a.shuffle(odd, b) for a, b in row] for row in pairs]
+        return [[*map(_neighbours_added, row[::2], [*row[1::2], row[-1]])] for row in sums]
 
     def _unrolling(self, depth: Index) -> Sequence[int]:
         if self._paired:
@@ -203,6 +201,15 @@ class Sums:
         if self.fold == 1:
             return element[0].splat(self.lanes)
         return element.load(2).bits_as("float64").splat(self.lanes // 2).bits_as("float32")
+
+
+def _neighbours_added(a: Val, b: Val) -> Val:
+    return a.shuffle(range(0, 2 * a.lanes, 2), b) + a.shuffle(range(1, 2 * a.lanes, 2), b)
+
+
+def lane_totals(square: Sequence[Val]) -> Val:
+    """The sum of each vector's lanes, for as many vectors as one has lanes."""
+    return square[0] if len(square) == 1 else lane_totals([*map(_neighbours_added, square[::2], square[1::2])])
 
 
 def is_paired(row: int) -> bool:
