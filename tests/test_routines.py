@@ -1,6 +1,7 @@
 """Every candidate of every registered routine, losers too, against a float64 reference."""
 
 import numpy as np
+import operator_cases  # noqa: F401 (adds its cases)
 import pytest
 from routine_cases import CASES, build
 from routine_harness import ISAS, candidates, catalog_of, run_alone, wide_reference

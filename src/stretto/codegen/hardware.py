@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from llvmlite import ir
 
+from stretto.codegen.control import call, repeat_while, when
 from stretto.codegen.function import current
-from stretto.codegen.memory import VOID, Pointer, stack
+from stretto.codegen.memory import VOID, Pointer, Variable, stack
 from stretto.codegen.values import I32, Val, intrinsic
 
 FLUSH_TO_ZERO, DENORMALS_ARE_ZERO = 0x8000, 0x40
 CURRENT_ROUNDING = I32(4)
+SPINS_BEFORE_YIELD = 2048
 
 
-def pause() -> None:
-    """Tell the core that this is a spin loop."""
-    if current().cpu.is_x86:
-        current().call("llvm.x86.sse2.pause", VOID, [])
+def wait_while(condition: Callable[[], Val]) -> None:
+    """Spin, and now and then offer the core to another thread."""
+    spins = Variable(0)
+    with repeat_while(condition):
+        if current().cpu.is_x86:
+            current().call("llvm.x86.sse2.pause", VOID, [])
+        spins.value += 1
+        with when((spins.value % SPINS_BEFORE_YIELD).equals(0), likely=False):
+            call("sched_yield")
 
 
 def evict(line: Pointer) -> None:

@@ -118,7 +118,7 @@ class Pointer:
         return Val(current().builder.load_atomic(self.address(), "seq_cst", 8, typ=WORD), "int64")
 
     def atomic(self, operation: str, operand: Index) -> Val:
-        """Apply ``add`` or ``xchg`` to a word as one step, and return its former value."""
+        """Apply ``add``, ``max`` or ``xchg`` to a word as one step, and return its former value."""
         return Val(current().builder.atomic_rmw(operation, self.address(), as_value(operand).ir, "seq_cst"), "int64")
 
     @property

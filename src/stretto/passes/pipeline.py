@@ -15,6 +15,7 @@ from stretto.passes import (
     idioms,
     lowering,
     merging,
+    recurrent,
     rows,
     simplify,
     upsampling,
@@ -47,6 +48,7 @@ _LOWER = (
     lowering.lower_variadic,
     lowering.lower_cast_like,
     lowering.absorb_zero_padding,
+    recurrent.lower_recurrent,
 )
 _RECOGNIZE = (
     idioms.recognize_gelu,

@@ -7,19 +7,16 @@ threads have arrived, so a thread that is asleep or has no core holds nothing up
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from stretto import system
 from stretto.codegen.control import arguments, call, either, finish, loop, repeat_while, when
 from stretto.codegen.cpu import Cpu
 from stretto.codegen.function import Function
-from stretto.codegen.hardware import denormals_flushed, pause
+from stretto.codegen.hardware import denormals_flushed, wait_while
 from stretto.codegen.memory import Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, as_value, where
 from stretto.runtime.abi import LINE_WORDS, Context, Job, Pool, StageRow
 
 SPIN_NANOSECONDS = 1_000_000  # How long an idle worker stays awake.
-SPINS_BEFORE_YIELD = 2048
 FROM_THE_END = 1 << 32  # A claims word counts the tasks taken from the start below this, and from the end above.
 
 
@@ -57,7 +54,7 @@ def _lead(pool: Pointer, job: Pointer) -> None:
     _work(job, 0)
     with when(has_pool.value):
         (pool + Pool.JOB).atomic("xchg", 0)
-        _wait_while(lambda: (pool + Pool.INSIDE).atomic_load().differs(0))
+        wait_while(lambda: (pool + Pool.INSIDE).atomic_load().differs(0))
         (pool + Pool.BUSY).atomic("xchg", 0)
 
 
@@ -69,7 +66,7 @@ def _serve(pool: Pointer, thread: Val) -> None:
         return (pool + Pool.EPOCH).atomic_load().equals(seen.value)
 
     with repeat_while(lambda: as_value(True)):
-        _wait_while(lambda: is_idle() & (_now() < deadline.value))
+        wait_while(lambda: is_idle() & (_now() < deadline.value))
         with when(is_idle()):
             worker.atomic("xchg", 1)
             # If a job came meanwhile, whoever clears the flag first decides whether the lock is released.
@@ -123,17 +120,8 @@ def _work(job: Pointer, thread: Index) -> None:
             with when(done.value > 0):
                 known.value = finished.atomic("add", done.value) + done.value
             turn.value += 1
-        _wait_while(lambda: finished.atomic_load() < tasks)
+        wait_while(lambda: finished.atomic_load() < tasks)
     note_time(stop)
-
-
-def _wait_while(condition: Callable[[], Val]) -> None:
-    spins = Variable(0)
-    with repeat_while(condition):
-        pause()
-        spins.value += 1
-        with when((spins.value % SPINS_BEFORE_YIELD).equals(0), likely=False):
-            call("sched_yield")
 
 
 def _now() -> Val:

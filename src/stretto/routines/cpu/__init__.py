@@ -10,6 +10,8 @@ from stretto.routines.cpu import (  # noqa: F401
     matmul,
     movement,
     normalization,
+    pad,
+    recurrent,
     reduction,
     resize,
     stem,

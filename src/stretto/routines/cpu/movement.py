@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stretto.codegen.values import as_value, constant
+from stretto.codegen.values import as_value
 from stretto.graph import Dim, Node, Value, View
-from stretto.ops.movement import VIEWS, block_views, margins_of, view_of
+from stretto.ops.movement import VIEWS, block_views, view_of
 from stretto.routines.cpu.functions import NATIVE_TYPES
-from stretto.routines.cpu.strided import Operand, copy_view, map_views
+from stretto.routines.cpu.strided import Operand, copy_view
 from stretto.routines.forward import Forward
 from stretto.routines.layout import FIRST, dense_view, layouts_of, nesting
 from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine, register
@@ -105,36 +105,6 @@ class Concat(Mover):
             part, target = forward.reads[x], whole.view.slice(self.axis, start, x.dims[self.axis])
             if part.buffer is not whole.buffer or not target.same_addresses(part.view):
                 self.copy(forward, y, target, x, part.view)
-
-
-@register
-class Pad(Mover):
-    """Constant padding: the margins are filled, and the input is copied between them."""
-
-    name = "pad"
-    ops = ("Pad",)
-    pitched = True
-
-    def params_recipe(self) -> Recipe | None:
-        fill, margins = self.layer.optional(2), margins_of(self.layer)
-        is_constant = self.layer.attrs.get("mode", "constant") == "constant" and (not fill or fill.constant is not None)
-        return super().params_recipe() if is_constant and margins and np.min(margins) >= 0 else None
-
-    def init(self, params: Params) -> None:
-        super().init(params)
-        self.declare([self.layer.input(0)], params["layout"])
-
-    def compile(self, forward: Forward) -> None:
-        x, y, given = self.layer.input(0), self.layer.output, self.layer.optional(2)
-        fill = np.append(given.constant, 0)[0] if given else 0  # type: ignore[arg-type]
-        inner, order = forward.writes[y].view, nesting(len(y.dims), self.writes[y])
-        for axis, (before, after) in enumerate(margins_of(self.layer) or ()):
-            for start, count in ((0, before), (before + x.dims[axis], after)):
-                if count:
-                    margin = Operand(y, inner.slice(axis, start, count).transpose(order))
-                    map_views(forward, self.machine, "fill", margin, [], lambda: constant(fill, np.dtype(y.dtype).name))
-            inner = inner.slice(axis, before, x.dims[axis])
-        self.copy(forward, y, inner, x, forward.reads[x].view)
 
 
 @register
