@@ -28,8 +28,10 @@ def softmax(x: Array, *, axis: int) -> Array:
 
 @operator("LogSoftmax", _along_axis)
 def log_softmax(x: Array, *, axis: int) -> Array:
+    """The peak's own term, 1, stays out of the sum, where it would swamp the others."""
     shifted = x - largest(x, (axis,))
-    return shifted - np.log(total(np.exp(shifted), (axis,)))
+    is_peak = (shifted == 0).astype(x.dtype)
+    return shifted - np.log1p(total(np.exp(shifted) - is_peak, (axis,)) + (total(is_peak, (axis,)) - 1))
 
 
 def _per_channel_shape(node: Node, unifier: Unifier, x: Shape, *parameters: Shape) -> Shape:

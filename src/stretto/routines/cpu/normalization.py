@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from stretto.codegen.control import loop
-from stretto.codegen.math import exp, log
+from stretto.codegen.math import exp, log1p
 from stretto.codegen.memory import Array
-from stretto.codegen.values import Val, fma, intrinsic, maximum
+from stretto.codegen.values import Val, fma, intrinsic, maximum, where
 from stretto.graph import Value, View
 from stretto.graph.dims import product
 from stretto.routines.cpu.rows import unravel
@@ -81,7 +81,9 @@ class Softmax(Normalizing):
             share = 1.0 / exponentiate(sweep, y, x, peak)
             sweep.write(y, lambda v: v * share, y)
         else:
-            shift = log(sweep.total(lambda v: exp(v - peak), x))
+            # The peak's own term, 1, stays out of the sum, where it would swamp the others.
+            ties = sweep.total(lambda v: (v - peak).equals(0.0).to("float32"), x) - 1.0
+            shift = log1p(sweep.total(lambda v: where((v - peak).equals(0.0), 0.0, exp(v - peak)), x) + ties)
             sweep.write(y, lambda v: v - peak - shift, x)
 
 
