@@ -6,18 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
+from stretto.errors import ModelError
 from stretto.graph import Node, Value
-from stretto.ops.registry import OPERATORS
+from stretto.ops.registry import OPERATORS, describe
 from stretto.ops.schemas import defaults, schema_of
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+# Before operator set 7, these could align their second input with any axis of the first.
+_ALIGNING = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less", "PRelu")
 
 # The operator set from which these attributes are inputs, in this order from input 1.
 _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
     "Clip": (11, ("min", "max")),
     "Pad": (11, ("pads", "value")),
+    "Reshape": (5, ("shape",)),
     "Slice": (10, ("starts", "ends", "axes")),
     "Split": (13, ("split",)),
     "Squeeze": (13, ("axes",)),
@@ -30,6 +34,8 @@ _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
 
 def needs_inference(op: str, opset: int) -> bool:
     """Whether the best upgrade depends on the type or rank of an input."""
+    if opset < 7 and op in (*_ALIGNING, "Tile"):
+        return True
     return op == "CastLike" or (op in _SOFTMAXES and opset < 13) or (op in ("Clip", "Pad") and opset < 11)
 
 
@@ -42,7 +48,8 @@ class Upgrader:
     def upgrade(self, node: Node) -> list[Node]:
         """The nodes that replace a standard one. Those that Stretto does not define keep their operator set."""
         since, names = _BECAME_INPUTS.get(node.op, (0, ()))
-        if self._opset < since:
+        self._modernize_attributes(node)
+        if self._opset < since and len(node.inputs) == 1:
             node.inputs[1:] = [self._parameter(node, name) for name in names]
         nodes = self._rewrite(node)
         for new in nodes:
@@ -55,8 +62,36 @@ class Upgrader:
                 new.opset = self._opset
         return nodes
 
+    def _modernize_attributes(self, node: Node) -> None:
+        attrs = node.attrs
+        match node.op:
+            case "Cast" if isinstance(attrs["to"], str):
+                if attrs["to"].upper() not in TensorProto.DataType.keys():  # noqa: SIM118 (it is no dict)
+                    raise ModelError(f"{describe(node)} casts to the unknown type {attrs['to']!r}")
+                attrs["to"] = TensorProto.DataType.Value(attrs["to"].upper())
+            case "Concat":
+                attrs.setdefault("axis", 1)
+            case "GridSample" if "mode" in attrs:
+                attrs["mode"] = attrs["mode"].removeprefix("bi")
+            case "Pad" if "paddings" in attrs:
+                attrs["pads"] = attrs.pop("paddings")
+            case "RoiAlign" if self._opset < 16:
+                attrs["coordinate_transformation_mode"] = "output_half_pixel"
+            case "Selu":
+                node.attrs = {**defaults("Selu", "", self._opset), **attrs}
+            case "Upsample" if self._opset < 7:
+                attrs["scales"] = (1, 1, attrs["height_scale"], attrs["width_scale"])
+
     def _rewrite(self, node: Node) -> list[Node]:
         match node.op:
+            case op if op in _ALIGNING and self._opset < 7:
+                return self._aligned(node)
+            case "Tile" if self._opset < 6:
+                return self._tile_along_axis(node)
+            case "Split" if self._opset < 2 and node.optional(1):
+                cast = self._step(node, "Cast", [node.input(1)], to=TensorProto.INT64)
+                node.inputs[1] = cast.output
+                return [cast, node]
             case op if op in _SOFTMAXES and self._opset < 13:
                 return self._flattening_softmax(node)
             case "Upsample" | "Resize" if node.op == "Upsample" or self._opset < 11:
@@ -99,6 +134,37 @@ class Upgrader:
         result, shape = node.output, self._step(node, "Shape", [node.input(0)])
         node.inputs[0], node.outputs = reshape.output, [Value(self._fresh(f"{node.name}/flat"), producer=node)]
         return [shape, reshape, node, self._step(node, "Reshape", [node.output, shape.output], result, allowzero=1)]
+
+    def _aligned(self, node: Node) -> list[Node]:
+        """Trailing axes of size 1 bring the second input to its place. PRelu had a slope for each channel."""
+        if (
+            axis := 1 if node.op == "PRelu" else node.attrs.get("axis") if node.attrs.get("broadcast") else None
+        ) is None:
+            return [node]
+        rank, own = self._rank(node, 0), self._rank(node, 1)
+        if (trailing := rank - axis % max(rank, 1) - own) <= 0 or (node.op == "PRelu" and own != 1):
+            return [node]
+        axes = self._constant(node, "axes", np.arange(own, own + trailing))
+        widened = self._step(node, "Unsqueeze", [node.input(1), axes])
+        node.inputs[1] = widened.output
+        return [widened, node]
+
+    def _tile_along_axis(self, node: Node) -> list[Node]:
+        rank = self._rank(node, 0)
+        count, axis = (self._step(node, "Cast", [value], to=TensorProto.INT64) for value in node.inputs[1:])
+        rows = self._constant(node, "rows", np.eye(rank, dtype=bool))
+        chosen = self._step(node, "Gather", [rows, axis.output])
+        spread = self._step(node, "Where", [chosen.output, count.output, self._constant(node, "once", np.array(1))])
+        repeats = self._step(node, "Reshape", [spread.output, self._constant(node, "rank", np.array([rank]))])
+        node.inputs[1:] = [repeats.output]
+        return [count, axis, chosen, spread, repeats, node]
+
+    def _rank(self, node: Node, index: int) -> int:
+        if (shape := node.input(index).shape) is None:
+            raise ModelError(
+                f"in opset {self._opset}, {describe(node)} needs inputs of known rank; declare their shapes"
+            )
+        return len(shape)
 
     def _flattening_softmax(self, node: Node) -> list[Node]:
         axis, shape = node.attrs.get("axis", 1), node.input(0).shape
