@@ -70,7 +70,9 @@ def test_attention_over_packed_projections(heads_last):
     mask[1] = -np.inf
     views = [View((2, 4, 5, 6), (360, 6, 72, 1), 24 * part) for part in range(3)]
     options = {"views": views, "scale": 0.5, "heads_last": heads_last, "zero_masked_rows": True}
-    node = fused("FusedAttention", [packed, packed, packed, mask], **options)
+    operands = (Term("Operand", "float32", attrs=(("index", index),)) for index in range(2))
+    formula = Formula((*operands, Term("Add", "float32", (0, 1))))
+    node = fused("FusedAttention", [packed, packed, packed, mask], scoring=formula, **options)
     q, k, v = packed.transpose(2, 0, 3, 1, 4)
     weights = np.exp(0.5 * q @ k.mT)
     expected = weights / weights.sum(-1, keepdims=True) @ v

@@ -69,20 +69,20 @@ def fused_attention(
     *masks: Array,
     views: Sequence[View],
     scale: float,
-    formula: Formula | None,
+    scoring: Formula | None,
     heads_last: bool,
     zero_masked_rows: bool,
     symbols: Mapping[str, int],
     wide: bool,
 ) -> Array:
-    """``softmax(formula(scale · q·kᵀ, *masks)) · v``, or without ``v`` just the weights.
+    """``softmax(scoring(scale · q·kᵀ, *masks)) · v``, or without ``v`` just the weights.
 
     Each of the three is viewed as [batch, head, position, depth]. Neighbouring heads may share keys and values.
     """
     q, *shared = (strided(x, view=view, symbols=symbols) for x, view in zip((q, k, v), views) if x is not None)
     k, *values = (x if x.shape[1] == q.shape[1] else x.repeat(q.shape[1] // x.shape[1], 1) for x in shared)
     scores = q @ k.swapaxes(2, 3) * float(scale)
-    weights = softmax(evaluate_formula(formula, [scores, *masks], wide) if formula else scores, axis=3)
+    weights = softmax(evaluate_formula(scoring, [scores, *masks], wide) if scoring else scores, axis=3)
     y = np.where(np.isnan(weights), 0, weights) if zero_masked_rows else weights
     y = y @ values[0] if values else y
     return y.swapaxes(1, 2) if heads_last else y

@@ -35,7 +35,7 @@ class _Operand:
 
 @rewrites("MatMul")
 def fuse_attention(edit: Editor, node: Node) -> Value | None:
-    """softmax(f(scale · q·kᵀ, masks)) · v, with up to two leading axes, and the scale on any of q, k and q·kᵀ."""
+    """softmax(scoring(scale · q·kᵀ, masks)) · v, with up to two leading axes, and the scale on any of q, k and q·kᵀ."""
     found = match(edit, node, call("MatMul", softmax, values), call("MatMul", nan_guard, values))
     if found is None or len(found[values].dims) < 2 or node.output.dims[:-1] != found[softmax].dims[:-1]:
         return None
@@ -53,13 +53,18 @@ def fuse_attention_weights(edit: Editor, node: Node) -> Value | None:
 def _fuse(edit: Editor, weights: Value, v: Value | None, zero_masked_rows: bool) -> Value | None:
     normalizer = weights.producer
     assert normalizer is not None
-    if (scores := scores_of(normalizer.input(0))) is None or normalizer.attrs["axis"] not in (-1, len(weights.dims) - 1):
+    if (scores := scores_of(normalizer.input(0))) is None or normalizer.attrs["axis"] not in (
+        -1,
+        len(weights.dims) - 1,
+    ):
         return None
+    if not all(isinstance(value.dims[-1], int) for value in (scores.dot.input(0), v) if value):
+        return None  # The routine has the depths compiled in.
 
     def operand(value: Value, rank: int, **options: bool) -> _Operand:
         return _trace(edit, scores.by_head(edit, value) if rank == 3 else value, scores.leading, **options)
 
-    scale, formula, masks = scores.scale_and_formula()
+    scale, scoring, masks = scores.scale_and_formula()
     q = operand(scores.dot.input(0), len(scores.dot.output.dims), takes_scale=True)
     k = operand(scores.dot.input(1), len(scores.dot.output.dims), takes_scale=True, transposed=True)
     operands = [q, k] if v is None else [q, k, operand(v, len(weights.dims))]
@@ -71,7 +76,7 @@ def _fuse(edit: Editor, weights: Value, v: Value | None, zero_masked_rows: bool)
         domain=FUSED,
         views=tuple(operand.view for operand in operands),
         scale=scale * q.scale * k.scale,
-        formula=formula,
+        scoring=scoring,
         heads_last=False,
         zero_masked_rows=zero_masked_rows,
     )

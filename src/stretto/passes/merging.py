@@ -9,7 +9,17 @@ import numpy as np
 from stretto.graph import Node, Value
 from stretto.ops.windows import window
 from stretto.passes.editor import Editor, rewrites
-from stretto.passes.queries import is_padded, parameters, producer_of, reduced_axes
+from stretto.passes.queries import RESHAPES, is_padded, is_sized, parameters, producer_of, reduced_axes
+
+
+@rewrites(*RESHAPES)
+def reshape_before_linear(edit: Editor, node: Node) -> Value | None:
+    """A Linear takes rows of any shape. Models flatten them around a Gemm, which would part it from its epilogue."""
+    linear = edit.private_producer(node.input(0), "Linear")
+    if linear is None or not is_sized(node) or node.output.dims[-1:] != linear.output.dims[-1:]:
+        return None
+    rows = edit.reshape(linear.input(0), (*node.output.dims[:-1], linear.input(0).dims[-1]))
+    return edit.clone(linear, [rows, *linear.inputs[1:]])
 
 
 @rewrites("Linear")

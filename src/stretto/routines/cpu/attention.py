@@ -64,7 +64,7 @@ class Attention(Routine):
         (self.images, self.heads, self.queries, self.depth), k, *v = (view.shape for view in self.layer.attrs["views"])
         self.keys, self.width, self.sharers = k[2], v[0][3] if v else 0, self.heads // k[1]
         self.tiles = [Tile.parse(params[name]) for name in ("scores", "values") if name in params]
-        self.formula = self.layer.attrs["formula"]
+        self.scoring = self.layer.attrs["scoring"]
 
     def operations(self) -> int:
         return 2 * self.machine.typical(self.images * self.heads * self.queries * self.keys * (self.depth + self.width))
@@ -94,7 +94,7 @@ class Attention(Routine):
                     self._score(head.q.starting_at(first), turned, scores, count, seen)
                     for row in loop(count):
                         # A head's rows lie far apart, where the processor would not think of fetching the next head's.
-                        for array, size in zip(following, (self.depth, self.depth, self.width)):
+                        for array, size in zip(following[:3], (self.depth, self.depth, self.width)):
                             _prefetch(array, first + row, size)
                         shares[row] = self._soften(scores.at(row), head, first + row, seen)
                     heights = self.tiles[-1].heights(self.queries)
@@ -136,7 +136,7 @@ class Attention(Routine):
 
     def _skips_keys(self) -> bool:
         """A short sequence of a fixed length gains more from having that length compiled in."""
-        is_masked = self.formula and set(self.formula.ops) <= {"Add", "Where"} and len(self.layer.inputs) > 3
+        is_masked = self.scoring and set(self.scoring.ops) <= {"Add", "Where"} and len(self.layer.inputs) > 3
         is_long = not isinstance(self.keys, int) or self.keys > 4 * QUERIES_PER_TASK
         return bool(is_masked and is_long and self.width and abs(self.layer.attrs["scale"]) <= 1000)
 
@@ -149,8 +149,10 @@ class Attention(Routine):
 
             def is_hidden() -> Val:
                 key = maximum(start.value, 0)
-                masks = [mask.at(row, key).load_every(mask.strides[1], minimum(keys - key, lanes)) for mask in head.masks]
-                bias = functions.evaluate(self.formula, [constant(0, lanes=lanes), *masks])
+                masks = [
+                    mask.at(row, key).load_every(mask.strides[1], minimum(keys - key, lanes)) for mask in head.masks
+                ]
+                bias = functions.evaluate(self.scoring, [constant(0, lanes=lanes), *masks])
                 return (start.value >= 0) & (~(bias < HIDDEN) & first_lanes(keys - key, lanes)).lane_bits().equals(0)
 
             with repeat_while(is_hidden):
@@ -190,7 +192,7 @@ class Attention(Routine):
 
         def logit(score: Val, *masks: Val) -> Val:
             scaled = score if (scale := self.layer.attrs["scale"]) == 1 else score * scale
-            return functions.evaluate(self.formula, [scaled, *masks]) if self.formula else scaled
+            return functions.evaluate(self.scoring, [scaled, *masks]) if self.scoring else scaled
 
         sweep, scores = Sweep(keys), Array(row_of_scores, [1])
         masks = [Array(mask.at(row), mask.strides[1:]) for mask in head.masks]
@@ -203,7 +205,14 @@ class Attention(Routine):
         return where(functions.is_nan(total), 1.0, 1.0 / total)
 
     def _mix(
-        self, weights: Array, v: Array | None, shares: Pointer, y: Array, count: Index, keys: Index, heights: Sequence[int]
+        self,
+        weights: Array,
+        v: Array | None,
+        shares: Pointer,
+        y: Array,
+        count: Index,
+        keys: Index,
+        heights: Sequence[int],
     ) -> None:
         if v is None:
             for row in loop(count):
