@@ -84,6 +84,23 @@ def three_by_three(g, images, inputs, height, width, outputs):
     return g.Relu(g.Add(y, g.image(images, outputs, height, width)))
 
 
+@case((7, 3, 77))
+def filter_along_a_sequence(g, taps, gap, length):
+    x = g.image(2, 18, length)
+    y = g.Conv(g.LeakyRelu(x), g.weight(18, 18, taps), dilations=[gap], pads=[taps // 2 * gap] * 2)
+    return g.Add(y, x)
+
+
+@case((8, 1, 1, 1), (2, 5, 2, 3))
+def oblong_filter(g, down, across, *gaps):
+    return g.Conv(g.image(2, 8, 9, 14), g.weight(10, 8, down, across), dilations=gaps, pads=[1, 0, 2, 1])
+
+
+@case()
+def upsampled_sequence(g):
+    return g.ConvTranspose(g.image(2, 12, 23), g.weight(12, 20, 8), g.weight(20), strides=[4], pads=[2, 2])
+
+
 @case((9, 14), (12, 12))
 def three_by_three_pooled(g, height, width):
     y = g.Relu(g.conv(g.image(2, 16, height, width), 16, 20))

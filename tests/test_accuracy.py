@@ -58,12 +58,12 @@ def test_special_rows_come_out_as_from_a_plain_loop_and_touch_no_other(product):
     np.testing.assert_array_equal(np.delete(result, special, 0), np.delete(clean, special, 0))
 
 
-@pytest.fixture(scope="module", params=["winograd2", "winograd3", "winograd4"])
+@pytest.fixture(scope="module", params=[(2, 3, 3), (3, 3, 3), (4, 3, 3), (2, 5, 5), (6, 1, 5), (4, 7, 1)], ids=str)
 def convolution(request):
-    """The patch sizes that default plans use."""
-    g = Builder("convolution", is_open=False)
-    model, _ = g.finish([g.Conv(g.input(2, 64, 12, 12), g.weight(96, 64, 3, 3), pads=[1] * 4)])
-    return forced(model, request.param), inferred_copy(stretto.read(model))
+    """The patch sizes and kernels that round most in default plans."""
+    g, (size, *kernel) = Builder("convolution", is_open=False), request.param
+    model, _ = g.finish([g.Conv(g.input(2, 64, 12, 12), g.weight(96, 64, *kernel), auto_pad="SAME_UPPER")])
+    return forced(model, f"winograd{size}"), inferred_copy(stretto.read(model))
 
 
 @seeded

@@ -14,11 +14,13 @@ from stretto.codegen.values import Val, fma
 
 # Opposite points share arithmetic. Points near 1 round far less than the customary ±2 does.
 POINTS = {
+    0: (),
     3: (0, 1, -1),
     4: (0, 1, -1, 0.5),
     5: (0, 0.75, -0.75, 1.5, -1.5),
     6: (0, 1, -1, 0.5, -0.5, 2),
     7: (0, 1, -1, 0.5, -0.5, 2, -2),
+    9: (0, 0.375, -0.375, 0.75, -0.75, 1.25, -1.25, 2.5, -2.5),
 }
 
 
@@ -28,6 +30,12 @@ class Transforms(NamedTuple):
     inputs: np.ndarray
     weights: np.ndarray
     outputs: np.ndarray
+
+    @property
+    def error_growth(self) -> float:
+        """How many times the rounding error of a plain sum it makes, on uncorrelated data."""
+        squares = np.square(self.inputs).sum(1) * np.square(self.weights).mean(1)
+        return float(np.sqrt(np.mean(np.square(self.outputs) @ squares)))
 
 
 @functools.cache

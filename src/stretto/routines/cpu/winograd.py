@@ -1,13 +1,14 @@
-"""3×3 convolution by Winograd's minimal filtering.
+"""Convolution by Winograd's minimal filtering.
 
-A patch of m×m outputs takes (m + 2)² products for each pair of channels, instead of 9m². The rows of the product
-are patches, and there is one product for each point of the transformed patch.
+Along an axis with r taps, a run of m outputs takes m + r − 1 products for each pair of channels, instead of m·r. The
+rows of the product are patches of such runs, and there is one product for each point of the transformed patch.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -16,51 +17,93 @@ from stretto.codegen.control import loop, only_if, vectors, when
 from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Array, Pointer, choose, stack
 from stretto.codegen.values import Index, Val, equal, maximum, minimum
-from stretto.graph import Node, Value
+from stretto.graph import Dim, Node, Value
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import window
+from stretto.routines.cpu import functions
 from stretto.routines.cpu.blocked import Block, Blocked, Multiply
 from stretto.routines.cpu.contraction import Grid, put_into, ranked_tiles, store_tile
-from stretto.routines.cpu.cook_toom import transform, transforms
+from stretto.routines.cpu.cook_toom import POINTS, Transforms, transform, transforms
+from stretto.routines.cpu.lookahead import Lookahead, Region
+from stretto.routines.cpu.matrices import Windowed, matrices_of
 from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
 from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
-from stretto.routines.cpu.rows import Sink, bias_of, is_float_layer, is_inside, replaceable_extras, unravel
+from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside, replaceable_extras, unravel
 from stretto.routines.forward import Kernel
 from stretto.routines.layout import LAST, byte_count
 from stretto.routines.routine import BYTES_PER_SECOND, Params, Recipe, register
 
 LEAST_CHANNELS = 8  # With fewer, the transforms cost more than they save.
+SAFE_ERROR_GROWTH, MOST_ERROR_GROWTH = 12, 24  # Between them, it takes a tuned plan's check.
+
+
+@dataclass(frozen=True)
+class Axis:
+    """``length`` outputs in runs of ``size``. Under dilation, ``gap`` runs are interleaved."""
+
+    length: Dim = 1
+    pad: Dim = 0
+    taps: int = 1
+    gap: int = 1
+    size: int = 1
+
+    @property
+    def points(self) -> int:
+        return self.size + self.taps - 1
+
+    @property
+    def runs(self) -> Dim:
+        return ceil_div(self.length, self.size * self.gap) * self.gap
+
+    @property
+    def transforms(self) -> Transforms:
+        return transforms(self.size, self.taps)
+
+    def start(self, run: Index) -> Index:
+        stretch, phase = divmod(run, self.gap) if self.gap > 1 else (run, 0)
+        return stretch * (self.size * self.gap) + phase
 
 
 class Winograd(Blocked):
-    """It can take in a following 2×2 max pool, whose windows then lie within its patches."""
+    """A sequence counts as an image of one line. It can take in a rectifier before it, or a following 2×2 max pool,
+    whose windows then lie within its patches."""
 
     level = "faster"
-    ops = ("Conv", "MaxPool")
+    ops = ("Conv", "ConvTranspose", "MaxPool")
     size: int
-    """The side of a patch of outputs."""
+    """The outputs in a run."""
 
     @classmethod
     def covers(cls, layer: Node, only_reader: Mapping[Value, Node]) -> Iterable[Sequence[Node]]:
-        conv = layer.input(0).producer
-        if layer.op == "Conv":
+        before = layer.input(0).producer
+        if layer.op != "MaxPool":
             yield (layer,)
-        elif cls.size % 2 == 0 and conv and conv.op == "Conv" and conv.output in only_reader and _halves(layer):
-            commutes_with_pool = conv.epilogue is None or conv.epilogue.ops == ["Relu"]
-            yield from [(conv, layer)] if commutes_with_pool else []
+            if before and _is_rectifier(before) and before.output not in layer.extras:
+                yield before, layer
+        elif cls.size % 2 == 0 and before and before.op == "Conv" and before.output in only_reader and _halves(layer):
+            commutes_with_pool = before.epilogue is None or before.epilogue.ops == ["Relu"]
+            shape = window(before)
+            yield from [(before, layer)] if commutes_with_pool and min(shape.kernel) > max(shape.dilations) == 1 else []
 
     def describe(self) -> bool:
-        self.conv = conv = self.layers[0]
-        if not is_float_layer(conv) or conv.attrs["group"] != 1:
+        self.pools, self.x = self.layer.op == "MaxPool", self.layers[0].input(0)
+        self.conv = self.layers[0] if self.pools else self.layer
+        matrices = matrices_of([self.conv], self.cpu.lanes)
+        if not isinstance(matrices, Windowed) or matrices.groups != 1 or len(matrices.places) > 3:
             return False
-        self.window, self.w = window(conv), np.asarray(conv.input(1).constant)
-        if self.window.kernel != (3, 3) or {*self.window.strides, *self.window.dilations} != {1}:
+        self.matrices, shape, (images, *lengths) = matrices, matrices.window, matrices.places
+        axes = [
+            Axis(length, pad, taps, gap, self.size) if taps > 1 else Axis(length, pad)
+            for length, pad, taps, gap in zip(lengths, shape.pads_begin, shape.kernel, shape.dilations)
+        ]
+        self.down, self.across = self.axes = [Axis(), *axes][-2:]
+        self.taps, self.points = self.down.taps * self.across.taps, self.down.points * self.across.points
+        if {*shape.strides} != {1} or self.taps == 1 or any(axis.points - 1 not in POINTS for axis in axes):
             return False
-        images, _, *sizes = conv.output.dims
-        self.patches = (images, *(ceil_div(size, self.size) for size in sizes))
-        self.rows, (self.columns, self.depth) = product(self.patches), self.w.shape[:2]
-        self.side, self.points = self.size + 2, (self.size + 2) ** 2
-        return self.depth >= LEAST_CHANNELS
+        self.patches = images, self.down.runs, self.across.runs
+        self.rows, self.depth, self.columns = product(self.patches), matrices.depth // self.taps, matrices.columns
+        self.error_growth = self.down.transforms.error_growth * self.across.transforms.error_growth
+        return self.depth >= LEAST_CHANNELS and self.error_growth <= MOST_ERROR_GROWTH
 
     def params_recipe(self) -> Recipe | None:
         if not self.describe():
@@ -70,18 +113,18 @@ class Winograd(Blocked):
         height = 12 if weight_bytes < self.cpu.l2 else 24 if weight_bytes < 4 * self.cpu.l2 else 64
         sizes = self.cpu, rows, self.depth, self.columns
         plain, is_wide = ranked_tiles(*sizes, foldable=True), self.columns >= 6 * self.cpu.lanes
-        paired = paired_tiles(*sizes) if is_wide and self.depth >= 64 and suits_pairing(self.w) else []
+        paired = paired_tiles(*sizes) if is_wide and self.depth >= 64 and suits_pairing(self.matrices.w) else []
         tiles = paired + plain[:1] if paired and self.cpu.has_adders else plain + paired[:1]
         return {"tile": tiles, "height": self.heights(height, least=6)}
 
     def init(self, params: Params) -> None:
         self.describe()
         super().init(params)
-        self.declare([self.conv.input(0), *self.conv.extras], LAST)
-        self.overwrites = replaceable_extras(self.conv)
+        self.declare([self.x, *self.conv.extras], LAST)
+        self.overwrites = [value for value in replaceable_extras(self.conv) if value is not self.x]
 
     def operations(self) -> int:
-        return 18 * self.depth * self.machine.typical(product(self.conv.output.dims))
+        return 2 * self.matrices.depth * self.columns * self.machine.typical(self.matrices.rows)
 
     def cycles(self) -> float:
         transformed = ceil_div(self.depth, self.cpu.lanes) + ceil_div(self.columns, self.cpu.lanes)
@@ -89,9 +132,10 @@ class Winograd(Blocked):
 
     def estimate(self) -> float | None:
         plain = super().estimate()
-        if self.size > 4 or plain is None:  # Larger patches round more, so they need a tuned plan's check.
+        if self.error_growth > SAFE_ERROR_GROWTH or plain is None:
             return None
-        return plain + 4 * (self.points - 9) * self.w[..., 0, 0].size / BYTES_PER_SECOND / self.machine.threads
+        added_bytes = 4 * (self.points - self.taps) * self.depth * self.columns
+        return plain + added_bytes / BYTES_PER_SECOND / self.machine.threads
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
         def by_point(width: int) -> Array:
@@ -105,13 +149,12 @@ class Winograd(Blocked):
         inputs, products = by_point(odd_pitch(self.depth)), by_point(self.tile.width(self.cpu))
         blocking = Blocking(self.tile, self.rows, self.height, self.depth)
         product = (PairedProduct if self.tile.paired else Product)(kernel, self._transformed_weights(), None, blocking)
-        biases, sink = product.table(bias_of(self.conv, self.columns)[None]).data, Sink.of(kernel, self.layer, LAST)
-        is_far = self.machine.typical(byte_count(self.conv.input(0))) > self.cpu.l3 // 4
+        biases, sink = product.table(self.matrices.bias()).data, Sink.of(kernel, self.layer, LAST)
+        is_far = self.down.length != 1 and self.machine.typical(byte_count(self.x)) > self.cpu.l3 // 4
         corners = kernel.scratch(self.height, "int64")
         with kernel.once_per(number):
             for row in loop(self.height) if is_far else ():
-                image, top, left = self._corner(kernel, block.first + block.count + row)
-                corners[row] = kernel.read(self.conv.input(0)).at(image, 0, top, left).word()
+                corners[row] = self._image(kernel).at(*self._corner(kernel, block.first + block.count + row)).word()
             product.begin_block()
             for row in loop(block.count):
                 self._transform_input(kernel, block.first + row, inputs.starting_at(0, row))
@@ -119,6 +162,7 @@ class Winograd(Blocked):
                     product.take_row(point, row, inputs.at(point, row), at_point(inputs, point))
 
         def multiply(column: Index, width: int) -> None:
+            ahead = [self._lookahead(kernel, sink, block, column, width)] if self.down.length == 1 else []
             for point in loop(self.points):
                 for _ in only_if(is_far and equal(column, 0)):
                     self._prefetch(kernel, corners, point)
@@ -126,7 +170,7 @@ class Winograd(Blocked):
                 def keep(row: Index, sums: Grid) -> None:
                     store_tile(sums, put_into(at_point(products, point).starting_at(row)), product.pitch)
 
-                product.multiply(at_point(inputs, point), block.count, Panel(point, column, width), keep)
+                product.multiply(at_point(inputs, point), block.count, Panel(point, column, width), keep, ahead)
             for row in loop(block.count):
                 for channel, count in vectors(width):
                     patch = self._transform_output(products.starting_at(0, row, channel), biases + column + channel)
@@ -135,70 +179,102 @@ class Winograd(Blocked):
         return multiply
 
     def _transformed_weights(self) -> np.ndarray:
-        matrix = transforms(self.size, 3).weights
-        taps = np.ascontiguousarray(self.w.reshape(self.columns, self.depth, 9).T).reshape(9, -1)
-        return (np.kron(matrix, matrix).astype(np.float32) @ taps).reshape(self.points, self.depth, self.columns)
+        matrix = np.kron(self.down.transforms.weights, self.across.transforms.weights).astype(np.float32)
+        return (matrix @ self.matrices.weights().reshape(self.taps, -1)).reshape(self.points, self.depth, self.columns)
+
+    def _image(self, kernel: Kernel) -> Array:
+        """The input by image, line and column. Its shape is that of one image."""
+        x = kernel.read(self.x)
+        return Array(x.data, [x.strides[0], *[0, *x.strides[2:]][-2:]], [1, *x.shape[2:]][-2:])
+
+    def _place(self, kernel: Kernel, patch: Index) -> list[Index]:
+        """The image, line and column of a patch's first output."""
+        image, *runs = unravel(patch, kernel.sizes(self.patches))
+        return [image, *map(Axis.start, self.axes, runs)]
 
     def _corner(self, kernel: Kernel, patch: Index) -> list[Index]:
-        """The image, line and column at which a patch's input starts."""
-        image, *place = unravel(patch, kernel.sizes(self.patches))
-        return [image, *(at * self.size - kernel.size(pad) for at, pad in zip(place, self.window.pads_begin))]
+        """Those of its first input."""
+        image, *place = self._place(kernel, patch)
+        return [image, *(at - kernel.size(axis.pad) for at, axis in zip(place, self.axes))]
 
     def _prefetch(self, kernel: Kernel, corners: Pointer, point: Index) -> None:
         """One pixel of each of the next block's patches."""
-        strides = kernel.read(self.conv.input(0)).strides[2:]
+        strides = [stride * axis.gap for stride, axis in zip(self._image(kernel).strides[1:], self.axes)]
         for row in loop(self.height):
-            pixel = Array(Pointer.from_word(corners[row], "float32"), strides).at(*divmod(point, self.side))
+            pixel = Array(Pointer.from_word(corners[row], "float32"), strides).at(*divmod(point, self.across.points))
             for channel in loop(0, self.depth, LINE // 4):
                 (pixel + channel).prefetch()
 
+    def _lookahead(self, kernel: Kernel, sink: Sink, block: Block, column: Index, width: int) -> Lookahead:
+        """Along a single line, the next block's inputs and results are one stretch of each tensor."""
+        pixels, first = self.height * self.size, block.first + block.count
+        image, _, left = self._place(kernel, first)
+        row = image * kernel.size(self.across.length) + left
+        stretches = [(self._image(kernel).at(image, 0, left + self.across.taps * self.across.gap), self.depth)]
+        for rows in (sink.target, *sink.extras) if self.conv.op == "Conv" else ():
+            stretches += [(rows.outer.at(row), self.columns)] if rows.outer.strides == [self.columns] else []
+        regions = [
+            Region(start + column * (pixels * size) // self.columns, pixels * size * width / self.columns)
+            for start, size in stretches
+        ]
+        return Lookahead(regions, self.points * self.depth * self.height / self.tile.rows)
+
     def _transform_input(self, kernel: Kernel, patch: Index, target: Array) -> None:
-        x, matrix, side = kernel.read(self.conv.input(0)), transforms(self.size, 3).inputs, range(self.side)
+        x, down, across = self._image(kernel), self.down, self.across
         image, top, left = self._corner(kernel, patch)
         # Padding is read from a row of zeros, so that one loop serves patches at the edge and inside.
         zeros, pixels = kernel.constant(np.zeros(self.depth, np.float32)), stack(self.points, "int64")
-        for i in loop(self.side):
-            for j in side:
-                pixel = choose(is_inside((top + i, left + j), x.shape[2:]), x.at(image, 0, top + i, left + j), zeros)
-                pixels[i * self.side + j] = pixel.word()
+        for i in loop(down.points):
+            for j in range(across.points):
+                pixel = top + i * down.gap, left + j * across.gap
+                pixels[i * across.points + j] = choose(is_inside(pixel, x.shape), x.at(image, *pixel), zeros).word()
+        rectifier = self.layers[0].attrs.get("formula")
         for channel, count in vectors(self.depth):
 
             def load(i: int, j: int) -> Val:
-                return (Pointer.from_word(pixels[i * self.side + j], "float32") + channel).load(count=count)
+                value = (Pointer.from_word(pixels[i * across.points + j], "float32") + channel).load(count=count)
+                return functions.evaluate(rectifier, [value]) if rectifier else value
 
-            across = [transform(matrix, [load(i, j) for j in side]) for i in side]
-            for j in side:
-                for i, value in enumerate(transform(matrix, [line[j] for line in across])):
-                    target.starting_at(0, 0, channel).at(i * self.side + j).store(value)
+            lines = [
+                transform(across.transforms.inputs, [load(i, j) for j in range(across.points)])
+                for i in range(down.points)
+            ]
+            for j, column in enumerate(zip(*lines)):
+                for i, value in enumerate(transform(down.transforms.inputs, column)):
+                    target.starting_at(0, 0, channel).at(i * across.points + j).store(value)
 
-    def _transform_output(self, points: Array, bias: Pointer) -> list[list[Val]]:
-        matrix, side = transforms(self.size, 3).outputs, range(self.side)
-        down = [transform(matrix, [points.at(i * self.side + j).load() for i in side]) for j in side]
-        offset = bias.load()
-        return [[value + offset for value in transform(matrix, line)] for line in zip(*down)]
+    def _transform_output(self, points: Array, bias: Pointer) -> Grid:
+        down, across, offset = self.down, self.across, bias.load()
+        columns = [
+            transform(down.transforms.outputs, [points.at(i * across.points + j).load() for i in range(down.points)])
+            for j in range(across.points)
+        ]
+        return [[value + offset for value in transform(across.transforms.outputs, line)] for line in zip(*columns)]
 
-    def _store(
-        self, kernel: Kernel, sink: Sink, patch: list[list[Val]], number: Index, column: Index, count: Index
-    ) -> None:
-        if len(self.layers) > 1:
+    def _store(self, kernel: Kernel, sink: Sink, patch: Grid, number: Index, column: Index, count: Index) -> None:
+        image, top, left = self._place(kernel, number)
+        height, width = kernel.sizes((self.down.length, self.across.length))
+        if self.pools:
             cells = [[reduce(maximum, [*a[j : j + 2], *b[j : j + 2]]) for j in range(0, self.size, 2)]
                      for a, b in zip(patch[::2], patch[1::2])]  # fmt: skip
             patch, sink = cells, Sink(self.conv, sink.target, ())
-        height, width = kernel.sizes(self.layer.output.dims[2:])
-        image, *place = unravel(number, kernel.sizes(self.patches))
-        top, left = (at * len(patch) for at in place)
-        held = Array(stack(len(patch) ** 2 * self.cpu.lanes), (len(patch) * self.cpu.lanes, self.cpu.lanes))
-        for i, j in itertools.product(range(len(patch)), repeat=2):
+            top, left, height, width = top // 2, left // 2, height // 2, width // 2
+        lines, run, lanes = len(patch), len(patch[0]), self.cpu.lanes
+        held = Array(stack(lines * run * lanes), (run * lanes, lanes))
+        for i, j in itertools.product(range(lines), range(run)):
             held.at(i, j).store(patch[i][j])
-        for down in loop(minimum(height - top, len(patch))):
-            put = sink.at((image * height + top + down) * width + left, column)
-            for j in range(len(patch)):
-                with when(j == 0 or _divides(len(patch), width) or left + j < width):
-                    put(j, 0, held.at(down, j).load(), count)
+        is_whole = isinstance(width, int) and width % (run * self.across.gap) == 0
+        for line in loop(minimum(ceil_div(maximum(height - top, 0), self.down.gap), lines)):
+            first = (image * height + top + line * self.down.gap) * width + left
+            put = self.matrices.put_at(kernel, sink, 0, first, column)
+            for j in range(run):
+                with when(is_whole or left + j * self.across.gap < width):
+                    put(j * self.across.gap, 0, held.at(line, j).load(), count)
 
 
-def _divides(size: int, extent: Index) -> bool:
-    return isinstance(extent, int) and extent % size == 0
+def _is_rectifier(layer: Node) -> bool:
+    """These are cheap enough to repeat where patches overlap, and leave the padding zero."""
+    return layer.op == "Map" and layer.attrs["formula"].ops in (["Relu"], ["LeakyRelu"])
 
 
 def _halves(pool: Node) -> bool:
