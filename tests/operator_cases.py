@@ -1,6 +1,7 @@
 """Routine cases for recurrent layers, indexing, selection and sampling. ONNX Runtime can run every one."""
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 from routine_cases import case
 
 
@@ -43,4 +44,100 @@ def pad(g, mode):
         g.Pad(x, g.ints(0, 0, 2, 3, 0, 0, 4, 18), g.feed(np.array(1.5, np.float32)), mode=mode),
         g.Pad(x, g.ints(0, 1, -1, 0, 1, 2, 1, 0), mode=mode),
         g.Pad(line, g.Concat(g.ints(1), missing, axis=0), "", g.ints(-1), mode=mode),
+    ]
+
+
+def whole_numbers(g, *shape, low=-9, high=10, dtype=np.int64, open_axes=(0,)):
+    return g.tensor(*shape, open_axes=open_axes, value=g.rng.integers(low, high, shape).astype(dtype))
+
+
+@case()
+def made_from_shapes(g):
+    x = g.tensor(2, 7, 19, open_axes=(1, 2))
+    count, one = g.Gather(g.Shape(x), g.const(2, np.int64)), g.const(1, np.int64)
+    return [
+        g.Range(count, g.Neg(count), g.const(-3, np.int64)),
+        g.ConstantOfShape(g.Shape(x), value=numpy_helper.from_array(np.int32([7]))),
+        g.Tile(x, g.ints(2, 1, 3)),
+        g.Trilu(x),
+        g.Trilu(x, g.feed(np.array(-2)), upper=0),
+        *(g.OneHot(whole_numbers(g, 5, 3), g.Add(one, g.ints(7)), g.const([-1, 2]), axis=axis) for axis in (1, -1)),
+    ]
+
+
+@case()
+def gathers(g):
+    x = g.input(9, 10, 19)
+    return [
+        *(g.GatherElements(x, whole_numbers(g, 3, 10, 5, high=9), axis=axis) for axis in (0, -1)),
+        g.GatherND(x, whole_numbers(g, 4, 3, 2, high=9)),
+        g.GatherND(x, whole_numbers(g, 9, 5, 2, open_axes=(1,)), batch_dims=1),
+    ]
+
+
+@case(("none",), ("add",), ("max",))
+def scatters(g, reduction):
+    x = g.input(9, 10, 19)
+    return [
+        g.ScatterElements(x, whole_numbers(g, 3, 25, 5), g.tensor(3, 25, 5), axis=1, reduction=reduction),
+        g.ScatterND(x, whole_numbers(g, 4, 2, high=9), g.tensor(4, 19), reduction=reduction),
+    ]
+
+
+@case((1, 0, 0), (-1, 1, 1))
+def running_sums(g, axis, exclusive, reverse):
+    options = {"exclusive": exclusive, "reverse": reverse}
+    return [g.CumSum(x, g.const(axis, np.int32), **options) for x in (g.image(2, 5, 19), whole_numbers(g, 3, 7))]
+
+
+@case()
+def more_reductions(g):
+    x, numbers = g.image(2, 3, 4, 19), whole_numbers(g, 3, 37)
+    return [
+        *(g.op(op, numbers, g.ints(1)) for op in ("ReduceSum", "ReduceMax", "ReduceMean")),
+        g.ReduceProd(numbers, g.ints(0)),
+        g.ReduceMin(g.Greater(numbers, g.const(-8, np.int64)), g.ints(0)),
+        g.ReduceMean(x, g.ints(0, 2), keepdims=0),
+        g.ReduceLogSumExp(x, g.ints(1, 3)),
+    ]
+
+
+@case(("ArgMax", 0, "float32"), ("ArgMin", 1, "int32"))
+def position_of_extreme(g, op, is_last, dtype):
+    x = whole_numbers(g, 3, 5, 83, dtype=dtype, open_axes=(0, 2))
+    return [g.op(op, x, axis=axis, keepdims=is_last, select_last_index=is_last) for axis in (1, 2)]
+
+
+@case((83, 1, 1, "float32"), (300, 40, 0, "float32"), (19, 19, 1, "int64"), (35, 6, 0, "int32"))
+def top_k(g, length, k, largest, dtype):
+    x = whole_numbers(g, 3, length, dtype=dtype, open_axes=(0, 1))
+    return [*g.op("TopK", x, g.ints(k), results=2, largest=largest), *g.op("TopK", x, g.ints(2), results=2, axis=0)]
+
+
+@case(("int32",), ("int64",))
+def integer_arithmetic(g, dtype):
+    a, b = whole_numbers(g, 19, low=-99, high=99, dtype=dtype), g.feed(np.array([*range(-9, 0), *range(1, 11)], dtype))
+    unsigned = [whole_numbers(g, 19, low=0, high=high, dtype=f"u{dtype}") for high in (2**31, 31)]
+    return [
+        g.Div(a, b),
+        *(g.Mod(a, b, fmod=fmod) for fmod in (0, 1)),
+        g.Pow(b, whole_numbers(g, 19, low=-1, high=8)),
+        *(g.BitShift(*unsigned, direction=direction) for direction in ("LEFT", "RIGHT")),
+    ]
+
+
+@case()
+def more_functions(g):
+    x, within = g.tensor(37, value=4 * g.normal(37)), g.tensor(37, value=np.tanh(g.normal(37)))
+    half, double = (g.Cast(x, to=kind) for kind in (TensorProto.FLOAT16, TensorProto.DOUBLE))
+    return [
+        *(g.op(op, x) for op in ("Tan", "Atan", "Sinh", "Cosh", "Asinh", "Shrink")),
+        *(g.op(op, within) for op in ("Asin", "Acos", "Atanh")),
+        g.Acosh(g.Add(g.Abs(x), g.const(1))),
+        g.IsInf(g.Div(x, g.Relu(x))),
+        g.Mod(x, within, fmod=1),
+        g.Pow(x, whole_numbers(g, 37, low=-2, high=3)),
+        half,
+        g.Cast(g.Exp(double), to=TensorProto.FLOAT),
+        g.Where(g.Less(x, within), g.feed(g.normal(37).astype(np.float16)), g.const(0.1, np.float16)),
     ]

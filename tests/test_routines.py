@@ -55,4 +55,4 @@ def test_the_cases_reach_every_registered_routine():
         for offer in offers_of(catalog_of(*build(name, is_open), ISAS[0]))
     }
     missing = {routine.name for routine in ROUTINES if routine not in reached}
-    assert not missing
+    assert missing == {"random"}  # It has no reference; test_operators.py checks its distribution.

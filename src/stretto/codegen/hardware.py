@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
+from stretto import system
 from stretto.codegen.control import call, repeat_while, when
 from stretto.codegen.function import current
 from stretto.codegen.memory import VOID, Pointer, Variable, stack
@@ -26,6 +27,13 @@ def wait_while(condition: Callable[[], Val]) -> None:
         spins.value += 1
         with when((spins.value % SPINS_BEFORE_YIELD).equals(0), likely=False):
             call("sched_yield")
+
+
+def nanoseconds() -> Val:
+    """The monotonic clock."""
+    time = stack(2, "int64")
+    call("clock_gettime", system.MONOTONIC_CLOCK, time.word())
+    return time[0] * 1_000_000_000 + time[1]
 
 
 def evict(line: Pointer) -> None:

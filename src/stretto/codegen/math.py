@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from stretto.codegen.control import when
 from stretto.codegen.hardware import times_power_of_two
+from stretto.codegen.memory import Variable
 from stretto.codegen.values import Operand, Val, fma, intrinsic, maximum, minimum, where
 
 LN2_HIGH = 0.693359375  # Short enough that its product with an exponent is exact.
@@ -70,6 +72,28 @@ def tanh(x: Val) -> Val:
 
 def sigmoid(x: Val) -> Val:
     return 1.0 / (1.0 + exp(-x))
+
+
+def sin(x: Val) -> Val:
+    return _wave("sin", x, 0.0)
+
+
+def cos(x: Val) -> Val:
+    return _wave("cos", x, 0.5)
+
+
+def _wave(name: str, x: Val, lead: float) -> Val:
+    """sin(x + lead · π). Half turns are taken off in float64; only huge angles need the system's library."""
+    wide = x.to("float64")
+    turns = intrinsic("roundeven", fma(wide, 1 / math.pi, lead))
+    rest = fma(turns - lead, -math.pi, wide).to("float32")
+    size = rest * polynomial([(-1) ** n / math.factorial(2 * n + 1) for n in range(7)], rest * rest)
+    is_huge = ~(abs(x) < 2.0**20)
+    sign = where(is_huge, 0.0, turns).to("int32") << 31
+    result = Variable((size.bits_as("int32") ^ sign).bits_as("float32"))
+    with when(is_huge.lane_bits().differs(0), likely=False):
+        result.value = where(is_huge, intrinsic(name, x), result.value)
+    return result.value
 
 
 def _saturating_odd(x: Val, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Val:

@@ -103,6 +103,15 @@ class Pointer:
             vector = function.builder.insert_element(vector, self[minimum(lane, last) * stride].ir, I32(lane))
         return Val(vector, self.dtype, lanes)
 
+    def gather(self, offsets: Val, mask: Val) -> Val:
+        """The element at each lane's offset. Lanes outside the mask touch no memory, and are zero."""
+        function, lanes = current(), offsets.lanes
+        addresses = function.builder.gep(self.address(), [offsets.ir], source_etype=llvm_type(self.dtype))
+        addresses.type = ir.VectorType(ADDRESS, lanes)
+        args = [addresses, I32(_item_size(self.dtype)), mask.ir, constant(0, self.dtype, lanes).ir]
+        name = f"llvm.masked.gather.{type_suffix(self.dtype, lanes)}.v{lanes}p0"
+        return Val(function.call(name, llvm_type(self.dtype, lanes), args), self.dtype, lanes)
+
     def store_every(self, stride: Index, value: Val, count: Index) -> None:
         if isinstance(stride, int) and stride == 1:
             return self.store(value, count)

@@ -58,7 +58,10 @@ def _comparison(sign: str) -> Callable[[Val, Operand], Val]:
 
 
 class Val:
-    """A value at run time. ``//`` and ``%`` are for sizes and indices, which are not negative."""
+    """A value at run time. ``//`` and ``%`` are for sizes and indices, which are not negative.
+
+    A float16 is only its bits, which can be moved, chosen and converted.
+    """
 
     __slots__ = ("dtype", "ir", "lanes")
 
@@ -70,13 +73,16 @@ class Val:
     __sub__, __rsub__ = _operator("fsub", "sub", neutral=0), _operator("fsub", "sub", swapped=True)
     __truediv__, __rtruediv__ = _operator("fdiv", "sdiv"), _operator("fdiv", "sdiv", swapped=True)
     __floordiv__, __rfloordiv__ = _operator("", "udiv", neutral=1), _operator("", "udiv", swapped=True)
-    __mod__, __rmod__ = _operator("", "urem"), _operator("", "urem", swapped=True)
+    __mod__, __rmod__ = _operator("frem", "urem"), _operator("frem", "urem", swapped=True)
     __and__ = __rand__ = _operator("", "and_")
     __or__ = __ror__ = _operator("", "or_")
     __xor__ = _operator("", "xor")
-    __lshift__, __rshift__ = _operator("", "shl"), _operator("", "ashr")
+    __lshift__ = _operator("", "shl")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equals, differs = _comparison("=="), _comparison("!=")
+
+    def __rshift__(self, other: Operand) -> Val:
+        return _operator("", "ashr" if self.is_signed else "lshr")(self, other)
 
     def __pos__(self) -> Val:
         return self
@@ -137,6 +143,10 @@ class Val:
         """The same number under another type. Floats are truncated toward zero."""
         if dtype == self.dtype:
             return self
+        if self.dtype == "float16":
+            return _from_half(self).to(dtype)
+        if dtype == "float16":
+            return _to_half(self.to("float32"))
         if dtype == "bool":
             return self.differs(0)
         builder, kind = current().builder, llvm_type(dtype, self.lanes)
@@ -166,6 +176,27 @@ class Val:
         return Val(builder.zext(builder.bitcast(self.ir, ir.IntType(self.lanes)), llvm_type("int64")), "int64")
 
 
+# LLVM's own conversions call a library that may be absent, on processors without instructions for them.
+_EXPONENT_GAP = (127 - 15) << 23
+
+
+def _from_half(half: Val) -> Val:
+    bits = half.bits_as("int16").to("int32")
+    size = bits & 0x7FFF
+    normal = where(size < 0x7C00, (size << 13) + _EXPONENT_GAP, (size << 13) | 0x7F800000)
+    tiny = (size.to("float32") * 2.0**-24).bits_as("int32")
+    return (where(size < 0x400, tiny, normal) | (bits & -(2**31))).bits_as("float32")
+
+
+def _to_half(x: Val) -> Val:
+    """Rounded to the nearest, and from a tie to even."""
+    size = abs(x).bits_as("int32")
+    normal = minimum((size - _EXPONENT_GAP + 0xFFF + ((size >> 13) & 1)) >> 13, 0x7C00)
+    tiny = (abs(x) + 0.5).bits_as("int32") - 0x3F000000  # The last place of 0.5 is that of the least float16.
+    unsigned = where(x.differs(x), 0x7E00, where(abs(x) < 2.0**-14, tiny, normal))
+    return (unsigned | ((x.bits_as("int32") >> 16) & 0x8000)).to("int16").bits_as("float16")
+
+
 @functools.cache
 def _zero_indices(lanes: int) -> ir.Constant:
     return llvm_type("int32", lanes)(None)
@@ -173,6 +204,8 @@ def _zero_indices(lanes: int) -> ir.Constant:
 
 def constant(number: Any, dtype: str = "float32", lanes: int = 1) -> Val:
     """One number in every lane, or a sequence with a number for each."""
+    if dtype == "float16":
+        return constant(np.float16(number).view(np.int16), "int16", lanes).bits_as(dtype)
     convert = float if dtype.startswith("float") else int
     if isinstance(number, Sequence):
         return Val(llvm_type(dtype, len(number))([convert(n) for n in number]), dtype, len(number))

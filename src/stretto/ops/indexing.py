@@ -47,8 +47,14 @@ def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
 
 
 def _gather_nd_shape(node: Node, unifier: Unifier, x: Shape, indices: Shape) -> Shape | None:
-    depth = indices[-1]
-    return (*indices[:-1], *x[node.attrs["batch_dims"] + depth :]) if isinstance(depth, int) else None
+    depth, batch = indices[-1], node.attrs.get("batch_dims", 0)
+    if not isinstance(depth, int):
+        return None
+    unifier.at_least(len(x), batch + depth, "the indices name too many axes")
+    unifier.at_least(len(indices) - 1, batch, "the indices have too few axes")
+    for size, count in zip(x[:batch], indices):
+        unifier.at_least(size, count, "the indices reach beyond the data")
+    return (*indices[:-1], *x[batch + depth :])
 
 
 @operator("GatherND", _gather_nd_shape, moves=True)
@@ -71,14 +77,22 @@ def _scatter(x: Array, places: Any, updates: Array, reduction: str) -> Any:
     return result
 
 
-@operator("ScatterElements", same_shape)
+def _scatter_shape(node: Node, unifier: Unifier, x: Shape, indices: Shape, updates: Shape) -> Shape:
+    """The updates have the shape of what the same indices would gather."""
+    rule = _gather_nd_shape if node.op == "ScatterND" else _gather_elements_shape
+    if (picked := rule(node, unifier, x, indices)) is not None:
+        unifier.same_shapes(picked, updates)
+    return x
+
+
+@operator("ScatterElements", _scatter_shape)
 def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int, reduction: str) -> Array:
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return _scatter(x, tuple(places), updates, reduction)
 
 
-@operator("ScatterND", same_shape)
+@operator("ScatterND", _scatter_shape)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
     return _scatter(x, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
 
@@ -86,6 +100,21 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str) -> A
 @operator("Trilu", same_shape)
 def trilu(x: Array, diagonal: Array | None = None, *, upper: int) -> Array:
     return (np.triu if upper else np.tril)(x, 0 if diagonal is None else diagonal.item())
+
+
+def _one_hot_shape(node: Node, unifier: Unifier, indices: Shape, *_: Shape) -> Shape:
+    (depth,) = unifier.elements(node.input(1)) or unifier.unknowns(1)
+    unifier.at_least(depth, 0)
+    axis = axis_of(node.attrs["axis"], len(indices) + 1)
+    return (*indices[:axis], depth, *indices[axis:])
+
+
+@operator("OneHot", _one_hot_shape, dtype=lambda node, types: types[2], moves=True)
+def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
+    """An index that is out of range turns nothing on."""
+    count, places = int(depth.item()), indices.astype(np.int64)[..., None]
+    is_on = np.where(places < 0, places + count, places) == np.arange(count)
+    return np.moveaxis(values.reshape(2)[is_on.astype(int)], -1, axis)
 
 
 def _top_k_shape(node: Node, unifier: Unifier, x: Shape, _: Shape) -> Shape:

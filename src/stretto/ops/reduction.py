@@ -93,10 +93,15 @@ _position("ArgMax", np.argmax)
 _position("ArgMin", np.argmin)
 
 
-@operator("CumSum", same_shape)
-def cumulative_sum(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
-    order = slice(None, None, -1 if reverse else 1)
-    sums = np.moveaxis(x, axis.item(), 0)[order].cumsum(0)
-    if exclusive:
-        sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
-    return np.moveaxis(sums[order], 0, axis.item())
+def _cumulative(op: str, function: np.ufunc) -> None:
+    @operator(op, same_shape)
+    def cumulative(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
+        order = slice(None, None, -1 if reverse else 1)
+        totals = function.accumulate(np.moveaxis(x, axis.item(), 0)[order])
+        if exclusive:
+            totals = np.concatenate([np.full_like(totals[:1], function.identity), totals[:-1]])
+        return np.moveaxis(totals[order], 0, axis.item())
+
+
+_cumulative("CumSum", np.add)
+_cumulative("CumProd", np.multiply)

@@ -101,7 +101,13 @@ class Editor:
 
     def add(self, op: str, *inputs: Value | None, domain: str = "", **attrs: Any) -> Value:
         """The result of a new node."""
-        return self._insert(Node(op, list(inputs), [self._value()], attrs, self._root.name, domain))
+        return self.add_several(1, op, *inputs, domain=domain, **attrs)[0]
+
+    def add_several(self, count: int, op: str, *inputs: Value | None, domain: str = "", **attrs: Any) -> list[Value]:
+        """The results of a new node that has that many."""
+        results = [self._value() for _ in range(count)]
+        self._insert(Node(op, list(inputs), list(results), attrs, self._root.name, domain))
+        return results
 
     def clone(self, node: Node, inputs: Sequence[Value | None], **changes: Any) -> Value:
         """The result of a copy of a node with one output, on other inputs and with other fields."""

@@ -13,6 +13,7 @@ from stretto.passes import (
     elementwise,
     folding,
     idioms,
+    indexing,
     lowering,
     merging,
     recurrent,
@@ -49,6 +50,7 @@ _LOWER = (
     lowering.lower_cast_like,
     lowering.absorb_zero_padding,
     recurrent.lower_recurrent,
+    *indexing.LOWERINGS,
 )
 _RECOGNIZE = (
     idioms.recognize_gelu,
@@ -83,7 +85,7 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     run("saving arithmetic", *_TIDY, *_SAVE_ARITHMETIC)
     run("moving means", *_TIDY, merging.average_before_widening, merging.merge_convolutions)
     run("splitting convolutions", *_TIDY, upsampling.convolve_before_upsampling, upsampling.spread_cells)
-    run("lifting windows", *_TIDY, lowering.lift_to_two_dimensions)
+    run("suiting the routines", *_TIDY, lowering.lift_to_two_dimensions, indexing.split_reduction)
     run("merging projections", *_TIDY, attention.merge_projections, folding.common_subexpressions())
     run("elementwise fusion", elementwise.fuse_elementwise(edit))
     run("epilogue fusion", elementwise.fuse_epilogues(edit))

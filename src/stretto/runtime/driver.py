@@ -7,12 +7,11 @@ threads have arrived, so a thread that is asleep or has no core holds nothing up
 
 from __future__ import annotations
 
-from stretto import system
 from stretto.codegen.control import arguments, call, either, finish, loop, repeat_while, when
 from stretto.codegen.cpu import Cpu
 from stretto.codegen.function import Function
-from stretto.codegen.hardware import denormals_flushed, wait_while
-from stretto.codegen.memory import Pointer, Variable, stack
+from stretto.codegen.hardware import denormals_flushed, nanoseconds, wait_while
+from stretto.codegen.memory import Pointer, Variable
 from stretto.codegen.values import Index, Val, as_value, where
 from stretto.runtime.abi import LINE_WORDS, Context, Job, Pool, StageRow
 
@@ -66,7 +65,7 @@ def _serve(pool: Pointer, thread: Val) -> None:
         return (pool + Pool.EPOCH).atomic_load().equals(seen.value)
 
     with repeat_while(lambda: as_value(True)):
-        wait_while(lambda: is_idle() & (_now() < deadline.value))
+        wait_while(lambda: is_idle() & (nanoseconds() < deadline.value))
         with when(is_idle()):
             worker.atomic("xchg", 1)
             # If a job came meanwhile, whoever clears the flag first decides whether the lock is released.
@@ -75,13 +74,13 @@ def _serve(pool: Pointer, thread: Val) -> None:
                 must_sleep.value = worker.atomic("xchg", 0).equals(0)
             with when(must_sleep.value):
                 call("PyThread_acquire_lock", worker[1], 1)
-            deadline.value = _now() + SPIN_NANOSECONDS
+            deadline.value = nanoseconds() + SPIN_NANOSECONDS
         seen.value = (pool + Pool.EPOCH).atomic_load()
         (pool + Pool.INSIDE).atomic("add", 1)
         job = Pointer.from_word((pool + Pool.JOB).atomic_load())
         with when(job.word().differs(0)), when(thread < job[Job.THREADS]):
             _work(job, thread)
-            deadline.value = _now() + SPIN_NANOSECONDS
+            deadline.value = nanoseconds() + SPIN_NANOSECONDS
         (pool + Pool.INSIDE).atomic("add", -1)
 
 
@@ -92,7 +91,7 @@ def _work(job: Pointer, thread: Index) -> None:
     def note_time(stage: Index) -> None:
         if isinstance(thread, int):
             with when(clock.differs(0)):
-                Pointer.from_word(clock)[stage] = _now()
+                Pointer.from_word(clock)[stage] = nanoseconds()
 
     for stage in loop(job[Job.FIRST], stop):
         note_time(stage)
@@ -122,9 +121,3 @@ def _work(job: Pointer, thread: Index) -> None:
             turn.value += 1
         wait_while(lambda: finished.atomic_load() < tasks)
     note_time(stop)
-
-
-def _now() -> Val:
-    time = stack(2, "int64")
-    call("clock_gettime", system.MONOTONIC_CLOCK, time.word())
-    return time[0] * 1_000_000_000 + time[1]

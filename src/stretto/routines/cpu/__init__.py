@@ -3,6 +3,7 @@
 from stretto.routines.cpu import (  # noqa: F401
     attention,
     chain,
+    creation,
     depthwise,
     elementwise,
     gather,
@@ -15,5 +16,6 @@ from stretto.routines.cpu import (  # noqa: F401
     reduction,
     resize,
     stem,
+    top_k,
     winograd,
 )

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stretto.codegen.control import loop, only_if, vectors
 from stretto.codegen.function import current
 from stretto.codegen.memory import Array
 from stretto.codegen.values import Index, Val, minimum, transpose
-from stretto.graph import Dim, Value, View
+from stretto.graph import Dim, Shape, Value, View
 from stretto.graph.dims import ceil_div, product
 from stretto.routines.cpu.rows import unravel
 from stretto.routines.forward import Forward, Kernel
@@ -38,6 +38,27 @@ def merge_axes(views: Sequence[View]) -> list[View]:
     return [View(shape, tuple(strides[i] for _, strides in axes), view.offset) for i, view in enumerate(views)]
 
 
+class Runs:
+    """Cuts a shape into tasks of runs along its last axis. Each of its places stands for ``weight`` elements."""
+
+    def __init__(self, shape: Shape, machine: Machine, weight: Dim = 1) -> None:
+        *self.outer, self.width = shape
+        self.longest, self.rows = max(1, TASK_ELEMENTS // machine.typical(weight)), product(self.outer)
+        self.is_long = not isinstance(self.width, int) or self.width > self.longest
+        self.band = max(1, self.longest // machine.typical(self.width))
+        self.extents = ceil_div(self.rows, self.band), ceil_div(self.width, self.longest) if self.is_long else 1
+        self.tasks = product(self.extents)
+
+    def of(self, kernel: Kernel, task: Index, arrays: Sequence[Array]) -> Iterator[tuple[list[Array], Index]]:
+        """Loop over a task's runs: the part of each array, and their length."""
+        number, part = unravel(task, kernel.sizes(self.extents))
+        first, width = part * self.longest, kernel.size(self.width)
+        length = minimum(width - first, self.longest) if self.is_long else width
+        for row in loop(number * self.band, minimum((number + 1) * self.band, kernel.size(self.rows))):
+            place = unravel(row, kernel.sizes(self.outer))
+            yield [Array(array.at(*place, first), array.strides[-1:]) for array in arrays], length
+
+
 def map_views(
     forward: Forward,
     machine: Machine,
@@ -48,19 +69,11 @@ def map_views(
 ) -> None:
     """Add a stage that sets ``target = function(*sources)``. The last axis should be the target's innermost."""
     views = merge_axes([operand.view for operand in (target, *sources)])
-    *outer, width = views[0].shape
-    rows, typical = product(outer), machine.typical
-    is_long = not isinstance(width, int) or width > TASK_ELEMENTS
-    band, parts = max(1, TASK_ELEMENTS // typical(width)), ceil_div(width, TASK_ELEMENTS) if is_long else 1
-    with forward.kernel(name, ceil_div(rows, band) * parts) as kernel:
+    runs = Runs(views[0].shape, machine)
+    with forward.kernel(name, runs.tasks) as kernel:
         result = kernel.write(target.value, views[0])
         operands = [kernel.read(source.value, view) for source, view in zip(sources, views[1:])]
-        number, part = unravel(kernel.task, kernel.sizes((ceil_div(rows, band), parts)))
-        first = part * TASK_ELEMENTS
-        length = minimum(kernel.size(width) - first, TASK_ELEMENTS) if is_long else kernel.size(width)
-        for row in loop(number * band, minimum((number + 1) * band, kernel.size(rows))):
-            place = unravel(row, kernel.sizes(outer))
-            out, *lines = (Array(array.at(*place, first), array.strides[-1:]) for array in (result, *operands))
+        for (out, *lines), length in runs.of(kernel, kernel.task, [result, *operands]):
             for x, count in vectors(length):
                 value = function(*(line.at(x).load_every(line.strides[0], count) for line in lines))
                 out.at(x).store_every(out.strides[0], value.splat(forward.cpu.lanes), count)

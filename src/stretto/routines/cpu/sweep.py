@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from typing import NamedTuple
 
 from stretto.codegen.control import blocks, loop, vectors
 from stretto.codegen.function import current
@@ -23,6 +24,12 @@ CHAINS = 4  # Independent totals hide the latency of additions.
 CHUNK = 256  # Long sums are taken in chunks, so that rounding errors stay small.
 
 
+class Positions(NamedTuple):
+    """Stands for an array that holds the number of each step."""
+
+    dtype: str
+
+
 class Sweep:
     """``length`` steps through arrays indexed by step and by neighbour.
 
@@ -37,13 +44,14 @@ class Sweep:
     def total(
         self,
         function: Callable[..., Val],
-        *arrays: Array,
+        *arrays: Array | Positions,
         combine: Callable[[Val, Val], Val] = operator.add,
         neutral: float = 0.0,
+        dtype: str = "float32",
         keep: Array | None = None,
     ) -> Val:
         """``function`` of the arrays' elements, combined over the sweep, and also stored in ``keep``."""
-        empty = constant(neutral, lanes=self.lanes)
+        empty = constant(neutral, dtype, self.lanes)
         result = Variable(empty)
         for first, length in blocks(self.length, CHUNK * self._steps):
             chains = [Variable(empty) for _ in range(CHAINS)]
@@ -62,7 +70,7 @@ class Sweep:
     def mean(self, function: Callable[..., Val], *arrays: Array) -> Val:
         return self.total(function, *arrays) / as_value(self.length).to("float32")
 
-    def write(self, target: Array, function: Callable[..., Val], *arrays: Array) -> None:
+    def write(self, target: Array, function: Callable[..., Val], *arrays: Array | Positions) -> None:
         steps = (
             vectors(self.length, 2) if self.neighbours is None else ((at, self.neighbours) for at in loop(self.length))
         )
@@ -74,7 +82,11 @@ class Sweep:
             return vectors(size, CHAINS)
         return ((step, self.neighbours) for step in (range(size) if isinstance(size, int) else loop(size)))
 
-    def _load(self, array: Array, at: Index, count: Index) -> Val:
+    def _load(self, array: Array | Positions, at: Index, count: Index) -> Val:
+        if isinstance(array, Positions):
+            return constant([lane % self._steps for lane in range(self.lanes)], array.dtype) + as_value(at).to(
+                array.dtype
+            )
         return array.at(at).load_every(array.strides[self.neighbours is not None], count)
 
 
