@@ -9,13 +9,13 @@ import numpy as np
 import stretto
 from stretto import ops, system
 from stretto.codegen.cpu import LINE, host
-from stretto.graph import Value
-from stretto.routines.layout import FIRST, nesting
+from stretto.routines.layout import nesting
 from stretto.routines.routine import Machine
+from stretto.runtime.abi import Context
 from stretto.runtime.executable import Executable, Frame
 from stretto.tuning.assembly import assemble
 from stretto.tuning.catalog import SERIAL, Catalog
-from stretto.tuning.compiler import open_sizes, prepare
+from stretto.tuning.preparation import open_sizes, prepare
 
 ISAS = ("avx512", "avx2", "generic")
 POISON = 0xFF  # As a float, this is a NaN, which spoils any result that reads it.
@@ -51,23 +51,23 @@ def run_alone(routine, arrays):
     """The routine's results by value, in the graph's order of axes. ``arrays`` must tell their shapes."""
     reads = [(value, layout) for value, layout in routine.reads.items() if value.constant is None]
     sizes, writes = routine.machine.sizes, list(routine.writes.items())
-    program = assemble([routine], [*reads, (Value("sizes"), FIRST)], writes, routine.machine, symbols=list(sizes))
+    program = assemble([routine], reads, writes, routine.machine, symbols=dict.fromkeys(sizes))
     stored = [arrays[value].transpose(nesting(arrays[value].ndim, layout)) for value, layout in reads + writes]
     buffers = [fenced(array.shape, value.dtype) for array, (value, _) in zip(stored, reads + writes)]
     for (buffer, _), array in zip(buffers[: len(reads)], stored):
         buffer[...] = array
-    inputs = [*(buffer for buffer, _ in buffers[: len(reads)]), np.broadcast_to(0, tuple(sizes.values()))]
+    inputs = [buffer for buffer, _ in buffers[: len(reads)]]
     outputs = [buffer for buffer, _ in buffers[len(reads) :]]
     frame = Frame(Executable(program, 2))
-    frame.run(inputs, outputs)
+    frame.run(inputs, outputs, [*sizes.values()])
     arena = frame.arena = system.allocate(len(frame.arena))
     arena[:] = POISON
     frame = Frame(Executable(program, 2), arena)
-    frame.run(inputs, outputs)
+    frame.run(inputs, outputs, [*sizes.values()])
     assert all((guard == POISON).all() for _, guard in buffers), "wrote before a tensor"
-    assert (arena[-LINE:] == POISON).all() and (arena[len(arena) // 2 - LINE : len(arena) // 2] == POISON).all(), (
-        "wrote beyond its scratch"
-    )
+    second = frame._contexts[1, Context.SCRATCH] - arena.ctypes.data
+    for end in (second, 2 * second - (frame._contexts[0, Context.SCRATCH] - arena.ctypes.data)):
+        assert (arena[end - LINE : end] == POISON).all(), "wrote beyond its scratch"
     for (buffer, _), array in zip(buffers[: len(reads)], stored):
         np.testing.assert_array_equal(buffer, array, "changed an input")
     return {v: out.transpose(np.argsort(nesting(out.ndim, layout))) for (v, layout), out in zip(writes, outputs)}

@@ -20,8 +20,8 @@ from stretto.codegen.values import constant
 from stretto.routines.forward import Forward
 from stretto.routines.routine import Machine
 from stretto.tuning.catalog import Catalog
-from stretto.tuning.compiler import prepare
 from stretto.tuning.placement import Placement
+from stretto.tuning.preparation import prepare
 
 
 def run(body, *args, isa=None):

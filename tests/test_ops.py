@@ -14,9 +14,9 @@ from stretto.errors import InputError, ModelError
 from stretto.formats.onnx_reader import read_onnx
 from stretto.graph import Graph, Node, Value, View, dims
 from stretto.graph.verify import verify
+from stretto.ops.inference import infer_graph
 from stretto.ops.movement import is_view, view_of
 from stretto.ops.windows import Window, window
-from stretto.passes.inference import infer_graph
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", CI="true")
 ort = pytest.importorskip("onnxruntime")
@@ -39,8 +39,7 @@ def inferred(model):
 
 
 def bound_symbols(graph, feed):
-    pairs = (pair for value in graph.inputs if value.name in feed for pair in zip(value.shape, feed[value.name].shape))
-    return {str(size): actual for size, actual in pairs}
+    return {name: feed[graph.inputs[index].name].shape[axis] for name, (index, axis) in graph.symbols.items()}
 
 
 def guards_hold(graph, symbols):

@@ -12,8 +12,8 @@ from stretto.errors import InputError
 from stretto.formats.onnx_reader import read_onnx
 from stretto.graph import Graph, Node, Value
 from stretto.ops import run_reference
+from stretto.ops.inference import infer_graph
 from stretto.passes.elementwise import MAX_OPERANDS, MAX_TERMS
-from stretto.passes.inference import infer_graph
 from stretto.passes.pipeline import optimize_graph
 
 

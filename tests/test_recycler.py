@@ -7,28 +7,28 @@ import pytest
 
 from stretto.runtime.recycler import BLOCKS, Recycler
 
-SHAPE = (100, 1000)
+SHAPE, FLOAT = (100, 1000), np.dtype(np.float32)
 
 
 def test_a_dropped_array_is_reused_for_a_similar_size_only():
-    recycler = Recycler(np.float32)
-    address = recycler.empty(SHAPE).ctypes.data
-    assert recycler.empty((110, 1000)).ctypes.data == address
-    assert recycler.empty((30, 1000)).ctypes.data != address
+    recycler = Recycler()
+    address = recycler.empty(SHAPE, FLOAT).ctypes.data
+    assert recycler.empty((110, 1000), FLOAT).ctypes.data == address
+    assert recycler.empty((30, 1000), FLOAT).ctypes.data != address
 
 
 @pytest.mark.parametrize("keep", [lambda a: a, lambda a: a[3:].T[0], memoryview, np.from_dlpack])
 def test_whatever_sees_an_array_keeps_it(keep):
-    recycler = Recycler(np.float32)
-    array = recycler.empty(SHAPE)
+    recycler = Recycler()
+    array = recycler.empty(SHAPE, FLOAT)
     array[...] = 1
     kept = keep(array)
     del array
-    recycler.empty(SHAPE)[...] = 2
+    recycler.empty(SHAPE, FLOAT)[...] = 2
     assert (np.asarray(kept) == 1).all()
 
 
 def test_few_blocks_are_kept():
-    recycler = Recycler(np.int64)
-    blocks = [weakref.ref(recycler.empty((10_000 * 2**n,)).base) for n in range(BLOCKS + 3)]
+    recycler = Recycler()
+    blocks = [weakref.ref(recycler.empty((10_000 * 2**n,), FLOAT).base) for n in range(BLOCKS + 3)]
     assert sum(block() is not None for block in blocks) == BLOCKS

@@ -99,7 +99,7 @@ def test_growing_concatenations_copy_nothing():
         parts.append(g.conv(g.Concat(*parts, axis=1), 16 * count, 16))
     loaded = stretto.load(g.finish([parts[-1]])[0])
     assert sum(step.op == "Concat" for step in loaded.plan.steps) == 3
-    assert not any(stage.name == "concat" for stage in loaded._executable.program.stages)
+    assert not any(stage.name == "concat" for stage in loaded._program.stages)
 
 
 def test_a_fixed_index_is_checked_against_an_open_size():
@@ -116,7 +116,7 @@ def test_samples_that_broadcast_along_an_open_size_are_tuned_as_they_are(tmp_pat
     model, feeds = g.finish([g.Add(g.tensor(5, 8), g.tensor(1, 8))])
     stretto.tune(model, samples=feeds).save(tmp_path / "tuned.onnx")
     for loaded in [stretto.load(tmp_path / "tuned.onnx") for _ in range(2)]:
-        assert loaded.plan.is_pinned
+        assert loaded.plan.pinned
         for feed in (feeds, {"x0": feeds["x0"][:3], "x1": feeds["x0"][2:]}):
             np.testing.assert_array_equal(*loaded.run(feed).values(), feed["x0"] + feed["x1"])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -11,41 +12,48 @@ import numpy as np
 
 from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan
-from stretto.runtime.executable import Executable, ShapeNotCovered
 from stretto.runtime.program import Program
+from stretto.runtime.variants import Variants
 from stretto.signature import conform
+from stretto.state import State
 
 if TYPE_CHECKING:
     from stretto.graph import Graph
-
-SPECIAL_SHAPES = 4  # How many programs are kept for shapes that the general one does not cover.
 
 
 class Model:
     """Made by ``tune`` and ``load``. ``inputs`` and ``outputs`` give each one's ``name``, ``dtype`` and ``shape``."""
 
-    def __init__(self, program: Program, plan: Plan, options: Options, source: Callable[[], Graph]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        options: Options,
+        source: Callable[[], Graph],
+        state: Mapping[str, str] | None = None,
+    ) -> None:
         self.plan, self.options = plan, options
         self.inputs, self.outputs = program.inputs, program.outputs
-        self._executable = Executable(program, options.thread_count)
-        self._defaults, self._names = program.defaults, [info.name for info in program.outputs]
-        self._source = source
-        self._special = functools.lru_cache(SPECIAL_SHAPES)(functools.partial(_specialize, source, options))
+        self._state = None if state is None else State(program, state)
+        self._variants = Variants(program, options.thread_count, functools.partial(_specialize, source, options, plan))
+        self._program, self._source = program, source
+        self._names, self._may_alias = [info.name for info in program.outputs], None in program.output_shapes
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The outputs by name, in the graph's order. They are the caller's to keep or change."""
-        arrays = conform(self.inputs, feed, self._defaults)
-        try:
-            results = self._executable.run(arrays)
-        except ShapeNotCovered:
-            shapes = tuple((info.name, a.shape) for info, a in zip(self.inputs, arrays) if info.dtype is not None)
-            results = self._special(shapes).run(arrays)
-        return dict(zip(self._names, results))
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, in the graph's order. They are the caller's, but those kept as state are read-only."""
+        return self._run(feed) if self._state is None else self._state.advance(self._run, feed)
+
+    def stream(self) -> Model:
+        """A model with the same code and weights, and a fresh state of its own."""
+        other = copy.copy(self)
+        other._state = self._state and State(self._program, self._state.links)
+        return other
 
     def reset(self) -> None:
-        """Have routines forget what they keep from run to run."""
-        for reset in self._executable.program.resets:
-            reset()
+        """Clear the state, and have routines forget what they keep from run to run."""
+        if self._state:
+            self._state.clear()
+        self._variants.reset()
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the source model as ordinary ONNX, with the plan in its metadata."""
@@ -53,9 +61,24 @@ class Model:
 
         write_onnx(self._source(), path, {METADATA_KEY: self.plan.to_json()} if self.plan.fingerprint else {})
 
+    def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        arrays = conform(self.inputs, feed, self._program.defaults)
+        results = self._variants.run(arrays)
+        if self._may_alias:
+            results = _unshared(results, {id(x) for item in arrays for x in (item if type(item) is list else [item])})
+        return dict(zip(self._names, results))
 
-def _specialize(source: Callable[[], Graph], options: Options, shapes: tuple[tuple[str, tuple], ...]) -> Executable:
-    """A program for just these shapes, which are unusual (empty, or broadcast where sizes are open) or invalid."""
-    from stretto.tuning.compiler import compile_for_shapes
 
-    return Executable(compile_for_shapes(source(), options, dict(shapes)), options.thread_count)
+def _unshared(result: Any, seen: set[int]) -> Any:
+    """Stages in Python may pass an array on as it is."""
+    if isinstance(result, list):
+        return [_unshared(item, seen) for item in result]
+    is_shared = id(result) in seen
+    seen.add(id(result))
+    return result.copy() if is_shared and isinstance(result, np.ndarray | dict) else result
+
+
+def _specialize(source: Callable[[], Graph], options: Options, plan: Plan, *call: Any) -> Program:
+    from stretto.tuning.compiler import specialize
+
+    return specialize(source(), options, plan, *call)

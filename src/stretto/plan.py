@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -40,6 +40,8 @@ class Step:
     floor: float | None = None
     """The longer of its operations at the measured peak, and its bytes at the measured bandwidth."""
     candidates: tuple[Candidate, ...] = field(default=(), repr=False)
+    bodies: Mapping[str, Plan] = field(default_factory=dict)
+    """For control flow, the plan of each body. Their times are part of this step's."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class Plan:
     threads: int
     sizes: Mapping[str, int]
     """The values that open dimensions had."""
-    is_pinned: bool = False
-    """Whether it holds for just those sizes, as when the samples broadcast along an open dimension."""
+    pinned: tuple[str, ...] = ()
+    """The open dimensions that it holds at just those values, as when the samples broadcast along one."""
     fingerprint: str = ""
     """Of the graph and its weights. A default plan suits any, and has none."""
     proven: bool = False
@@ -65,6 +67,13 @@ class Plan:
     error: float | None = None
     """The largest relative error of an output, against the reference on the samples."""
 
+    def walk(self) -> Iterator[Step]:
+        """Every step, each followed by those of its bodies."""
+        for step in self.steps:
+            yield step
+            for body in step.bodies.values():
+                yield from body.walk()
+
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
 
@@ -74,14 +83,19 @@ class Plan:
             data = json.loads(text)
             if (version := data.pop("version")) != FORMAT_VERSION:
                 raise PlanError(f"the plan has format version {version!r}, and this Stretto reads {FORMAT_VERSION}")
-            plan = Plan(**data | {"steps": tuple(map(_step, data["steps"]))})
-            counts = [plan.threads - 1, *plan.sizes.values()]
-            if not all(type(count) is int and 0 <= count < 2**31 for count in counts):
-                raise ValueError("a size or the thread count is out of range")
-            _check_numbers(plan.time, plan.default_time, plan.search_gain, plan.error)
-            return plan
+            return _plan(data)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise PlanError(f"the plan is damaged: {error}") from error
+
+
+def _plan(data: dict[str, Any]) -> Plan:
+    data |= {"steps": tuple(map(_step, data["steps"])), "pinned": tuple(map(str, data["pinned"]))}
+    plan = Plan(**data)
+    counts = [plan.threads - 1, *plan.sizes.values()]
+    if not all(type(count) is int and 0 <= count < 2**31 for count in counts):
+        raise ValueError("a size or the thread count is out of range")
+    _check_numbers(plan.time, plan.default_time, plan.search_gain, plan.error)
+    return plan
 
 
 def _step(data: dict[str, Any]) -> Step:
@@ -89,6 +103,7 @@ def _step(data: dict[str, Any]) -> Step:
     data |= {key: tuple(map(str, data[key])) for key in ("layers", "values")}
     data |= {"numbers": tuple(map(int, data["numbers"])), "params": dict(data["params"]), "candidates": candidates}
     data |= {key: str(data[key]) for key in ("op", "routine")}
+    data |= {"bodies": {role: _plan(body) for role, body in data["bodies"].items()}}
     step = Step(**data)
     _check_numbers(step.time, step.floor, *(candidate.time + candidate.covers for candidate in candidates))
     return step

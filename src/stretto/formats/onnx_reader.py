@@ -6,25 +6,25 @@ import graphlib
 import heapq
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 import xxhash
 
 from stretto.errors import ModelError
+from stretto.formats.onnx_functions import inline_functions
 from stretto.formats.onnx_source import ModelSource, all_nodes, load_source, named_tensors, subgraphs, to_array
 from stretto.formats.onnx_upgrade import Upgrader, needs_inference
 from stretto.graph import Graph, Node, Value, dims
 from stretto.graph.names import Names
-from stretto.ops.fallback import CAPTURES
+from stretto.ops.control import BATCHED, FLOWS
+from stretto.ops.fallback import CAPTURES, REFUSED
 from stretto.ops.inference import infer_outputs
 from stretto.ops.registry import FUSED, OPERATORS, describe
-from stretto.ops.schemas import NEWEST_OPSET, attribute_value, numpy_type, schema_of
+from stretto.ops.schemas import NEWEST_OPSET, attribute_value, container_type, numpy_type, schema_of
 from stretto.ops.unifier import UNKNOWN_PREFIX, Unifier
-
-OLDEST_OPSET = 7
 
 
 def read_onnx(source: ModelSource) -> Graph:
@@ -34,22 +34,17 @@ def read_onnx(source: ModelSource) -> Graph:
     ``source`` that ``write_onnx`` needs.
     """
     loaded = load_source(source)
-    model = _inlined(loaded.skeleton)
+    model = inline_functions(loaded.skeleton)
     opsets = _opsets(model)
     _check_operators(model.graph, opsets)
     arrays = _arrays(model.graph, loaded.weights)
     # Before IR version 4, every initializer had to be listed as an input.
     inputs = _inputs([info for info in model.graph.input if model.ir_version >= 4 or info.name not in arrays])
-    values = {name: Value(name, array.dtype, array.shape, array) for name, array in arrays.items()}
+    values = _constants(arrays)
     values.update((value.name, value) for value in inputs)
     graph = Graph(inputs, [], [], {value.name: arrays[value.name] for value in inputs if value.name in arrays})
     _add_nodes(graph, model.graph, values, opsets)
-    for info in model.graph.output:
-        if info.name not in values:
-            raise ModelError(f"nothing produces the model's output {info.name!r}")
-        graph.outputs.append(value := values[info.name])
-        if value.producer is not None:
-            value.dtype = _declared_type(info)
+    graph.outputs = _outputs(model.graph, values)
     graph.attrs = {
         "declared": {
             info.name: _declared_shape(info)
@@ -70,6 +65,8 @@ def fingerprint(graph: Graph) -> str:
         if isinstance(item, np.ndarray):
             add((str(item.dtype), item.shape))
             digest.update(repr(item.tolist()).encode() if item.dtype == object else item.ravel().view(np.uint8).data)
+        elif isinstance(item, Graph):
+            add(fingerprint(item))
         elif isinstance(item, tuple | list):
             digest.update(b"[%d" % len(item))
             for element in item:
@@ -90,13 +87,6 @@ def fingerprint(graph: Graph) -> str:
     return digest.hexdigest()
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    try:
-        return onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"the model's functions cannot be inlined: {error}") from error
-
-
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
@@ -104,20 +94,18 @@ def _domain(name: str) -> str:
 def _opsets(model: onnx.ModelProto) -> dict[str, int]:
     opsets = {_domain(entry.domain): entry.version for entry in model.opset_import} or {"": 1}
     version = opsets.setdefault("", NEWEST_OPSET)
-    if version < OLDEST_OPSET:
-        raise ModelError(f"the model uses opset {version}; convert it to opset {OLDEST_OPSET} or later")
     if version > NEWEST_OPSET:
         raise ModelError(f"the model uses opset {version}, but the installed onnx package ends at {NEWEST_OPSET}")
     return opsets
 
 
 def _check_operators(graph: onnx.GraphProto, opsets: dict[str, int]) -> None:
+    def is_known(domain: str, op: str) -> bool:
+        is_defined = (domain, op) in OPERATORS or schema_of(op, domain, opsets.get(domain)) is not None
+        return is_defined and domain != FUSED and (domain, op) not in REFUSED
+
     used = {(_domain(node.domain), node.op_type) for node in all_nodes(graph.node)}
-    unknown = sorted(
-        f"{domain}.{op}" if domain else op
-        for domain, op in used
-        if domain == FUSED or not ((domain, op) in OPERATORS or schema_of(op, domain, opsets.get(domain)))
-    )
+    unknown = sorted(f"{domain}.{op}" if domain else op for domain, op in used if not is_known(domain, op))
     if unknown:
         raise ModelError(f"the model uses operators that Stretto does not know: {', '.join(unknown)}")
 
@@ -154,6 +142,10 @@ def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
     return dense.reshape(tuple(sparse.dims))
 
 
+def _declared(info: onnx.ValueInfoProto) -> Value:
+    return Value(info.name, _declared_type(info), container=container_type(info.type))
+
+
 def _declared_type(info: onnx.ValueInfoProto) -> np.dtype | None:
     try:
         return numpy_type(code) if (code := info.type.tensor_type.elem_type) else None
@@ -181,13 +173,69 @@ def _inputs(infos: list[onnx.ValueInfoProto]) -> list[Value]:
         unused.discard(name)
         return dims.symbol(name)
 
-    inputs = [Value(info.name, _declared_type(info)) for info in infos]
+    inputs = [*map(_declared, infos)]
     for value, shape in zip(inputs, shapes):
         if shape is not None:
             value.shape = tuple(
                 n if isinstance(n, int) else symbol(n, f"{value.name}_{a}") for a, n in enumerate(shape)
             )
     return inputs
+
+
+def _outputs(graph: onnx.GraphProto, values: dict[str, Value]) -> list[Value]:
+    for info in graph.output:
+        if info.name not in values:
+            raise ModelError(f"nothing produces the model's output {info.name!r}")
+        if values[info.name].producer is not None:
+            values[info.name].dtype, values[info.name].container = _declared_type(info), container_type(info.type)
+    return [values[info.name] for info in graph.output]
+
+
+def _constants(arrays: dict[str, np.ndarray]) -> dict[str, Value]:
+    return {name: Value(name, array.dtype, array.shape, array) for name, array in arrays.items()}
+
+
+def _body(proto: onnx.GraphProto, outer: dict[str, Value], opsets: dict[str, int]) -> Graph:
+    """A closed graph: its last inputs stand for the ``outer`` values that are not constant."""
+    arrays = _arrays(proto, {})
+    own = [replace(_declared(info), shape=_rank_only(info)) for info in proto.input if info.name not in arrays]
+    defined = {*arrays, *(value.name for value in own), *(name for node in proto.node for name in node.output)}
+    names = Names([*defined, *outer])
+    # A name that one branch captures, the other may define.
+    twins = {key: replace(x, name=names.fresh(key) if key in defined else key) for key, x in outer.items()}
+    for twin in twins.values():
+        twin.producer = None
+    values = {key: twin for key, twin in twins.items() if key not in defined}
+    values |= _constants(arrays) | {value.name: value for value in own}
+    graph = Graph([], [], [])
+    _add_nodes(graph, proto, values, opsets)
+    graph.inputs = own + [twin for twin in twins.values() if twin.constant is None]
+    names = Names(value.name for value in (*graph.values(), *values.values()))
+    for result in _outputs(proto, values):  # Each output gets a value of its own, though it may be listed twice.
+        graph.outputs.append(Value(name := names.fresh(result.name), result.dtype, container=result.container))
+        graph.nodes.append(Node("Identity", [result], graph.outputs[-1:], name=name))
+    return graph
+
+
+def _rank_only(info: onnx.ValueInfoProto) -> tuple[None, ...] | None:
+    return None if (shape := _declared_shape(info)) is None else (None,) * len(shape)
+
+
+def _read_bodies(node: Node, opsets: dict[str, int]) -> None:
+    count = len(node.inputs) - len(node.attrs[CAPTURES])
+    outer = dict(zip(node.attrs[CAPTURES], node.reads[len(node.reads) - len(node.attrs[CAPTURES]) :]))
+    node.attrs[CAPTURES] = tuple(name for name, value in outer.items() if value.constant is None)
+    node.inputs[count:] = [outer[name] for name in node.attrs[CAPTURES]]
+    if node.op == "Scan" and opsets[""] < 9:
+        node.attrs[BATCHED] = 1
+    given = 0 if node.op == "If" else count - (BATCHED in node.attrs)
+    for role in ("then_branch", "else_branch") if node.op == "If" else ("body",):
+        if not isinstance(node.attrs[role], onnx.GraphProto):
+            raise ModelError(f"the {role} of {describe(node)} is not a graph")
+        node.attrs[role] = body = _body(node.attrs[role], outer, opsets)
+        has_results = len(body.outputs) - (node.op == "Loop") >= len(node.outputs)
+        if len(body.inputs) != given + len(node.attrs[CAPTURES]) or not has_results:
+            raise ModelError(f"the {role} of {describe(node)} has the wrong number of inputs or outputs")
 
 
 def _captures(node: onnx.NodeProto) -> list[str]:
@@ -235,13 +283,15 @@ def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], o
     node_names = Names()
     read = {name for node in protos for name in (*node.input, *_captures(node))} | {info.name for info in proto.output}
     upgrader = Upgrader(opsets[""], value_names.fresh, read)
-    unifier = Unifier() if any(needs_inference(node.op_type, opsets[""]) for node in protos) else None
+    unifier = Unifier() if any(needs_inference(node.op_type, opsets[""]) for node in all_nodes(protos)) else None
     for source in _in_order(protos, values):
         node = _node(source, node_names.fresh(source.name or source.op_type), values, value_names)
         _check_form(node, opsets.get(node.domain))
         if node.domain and (node.domain, node.op) not in OPERATORS:
             node.opset = opsets.get(node.domain, 1)
-        for new in [node] if node.domain else upgrader.upgrade(node):
+        if has_bodies := (node.domain, node.op) in FLOWS:
+            _read_bodies(node, opsets)
+        for new in [node] if node.domain or has_bodies else upgrader.upgrade(node):
             new.name = node.name if new is node else node_names.fresh(new.name)
             new.origins = (new.name,)
             graph.nodes.append(new)
@@ -254,7 +304,7 @@ def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], o
 
 def _node(proto: onnx.NodeProto, name: str, values: dict[str, Value], names: Names) -> Node:
     results = list(proto.output)
-    while results and not results[-1]:
+    while results and not results[-1] and not any(subgraphs(proto)):
         results.pop()
     outputs = [Value(result or names.fresh(f"{name}/unused")) for result in results]
     try:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from stretto.graph.dims import Dim, Shape
+from stretto.containers import Container
+from stretto.graph.dims import Dim, Shape, is_symbol
 from stretto.graph.formula import Formula
 
 
@@ -16,7 +18,7 @@ class Value:
     """A tensor on an edge. ``None`` stands for an unknown type, rank or size.
 
     ``sizes`` is the content of a small computed integer or boolean tensor, as an object array of ``Dim``,
-    where it follows from the sizes of the graph's inputs.
+    where it follows from the sizes of the graph's inputs. What is not a tensor has a ``container`` instead of a type.
     """
 
     name: str
@@ -25,6 +27,7 @@ class Value:
     constant: np.ndarray | None = field(default=None, repr=False)
     producer: Node | None = field(default=None, repr=False)
     sizes: np.ndarray | None = field(default=None, repr=False)
+    container: Container | None = field(default=None, repr=False)
 
     @property
     def is_sized(self) -> bool:
@@ -94,7 +97,8 @@ class Graph:
     """Nodes in an order in which they can run.
 
     ``defaults`` holds the values of inputs that a feed may omit. The shapes of values are right for those sizes
-    of the inputs that satisfy every one of ``guards``.
+    of the inputs that satisfy every one of ``guards``. ``symbols`` has the input and axis that give each open size;
+    in a body, those that it inherits come first and have none.
     """
 
     inputs: list[Value]
@@ -103,6 +107,15 @@ class Graph:
     defaults: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
     guards: list[Guard] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict, repr=False)
+    symbols: dict[str, tuple[int, int] | None] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        self.symbols = self.symbols or symbols_in(self.inputs)
+
+    def values(self) -> list[Value]:
+        """Every value once, constants included."""
+        inner = (value for node in self.nodes for value in (*node.reads, *node.outputs))
+        return list(dict.fromkeys([*self.inputs, *inner, *self.outputs]))
 
     def consumers(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, each listed once."""
@@ -111,3 +124,8 @@ class Graph:
             for value in dict.fromkeys(node.reads):
                 readers.setdefault(value, []).append(node)
         return readers
+
+
+def symbols_in(inputs: Sequence[Value]) -> dict[str, tuple[int, int] | None]:
+    axes = ((index, axis, size) for index, value in enumerate(inputs) for axis, size in enumerate(value.shape or ()))
+    return {str(size): (index, axis) for index, axis, size in axes if is_symbol(size)}

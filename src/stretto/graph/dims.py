@@ -78,6 +78,10 @@ def symbol(name: str) -> Expr:
     return Expr((((name,), 1),))
 
 
+def is_symbol(size: object) -> bool:
+    return isinstance(size, Expr) and size == symbol(str(size))
+
+
 def product(sizes: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for size in sizes:

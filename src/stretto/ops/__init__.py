@@ -1,6 +1,7 @@
 """What each operator means: its shape and type rule, and its NumPy reference."""
 
 from stretto.ops import (
+    control,
     convolution,
     creation,
     elementwise,
@@ -21,6 +22,7 @@ from stretto.ops.evaluation import evaluate, run_reference, trace_reference
 
 __all__ = [
     "ELEMENTWISE",
+    "control",
     "convolution",
     "creation",
     "elementwise",

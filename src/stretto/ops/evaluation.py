@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from stretto.errors import InputError
-from stretto.graph import Expr, Formula, Graph, Node, Term, Value, dims
+from stretto.graph import Formula, Graph, Node, Term, Value
 from stretto.ops import fallback
 from stretto.ops.registry import Array, describe, find, per_output
 
@@ -29,7 +29,13 @@ def evaluate(node: Node, arrays: Mapping[Value, Any], symbols: Mapping[str, int]
 
 def run_reference(graph: Graph, feed: Mapping[str, Any], wide: bool = False) -> dict[str, Array]:
     """The graph's outputs by name. If ``wide``, whatever is float32 is computed and returned as float64."""
-    arrays, symbols = _bind(graph, feed)
+    results = run_graph(graph, *_bind(graph, feed), wide)
+    return {value.name: _owned(_widen(array, wide)) for value, array in zip(graph.outputs, results)}
+
+
+def run_graph(graph: Graph, inputs: Sequence[Any], symbols: Mapping[str, int], wide: bool = False) -> list[Any]:
+    """The outputs in order. They may be views of inputs and constants."""
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
     last_reader = {value: node for node in graph.nodes for value in (*node.reads, *node.outputs)}
     outputs = set(graph.outputs)
     for node in graph.nodes:
@@ -37,12 +43,16 @@ def run_reference(graph: Graph, feed: Mapping[str, Any], wide: bool = False) -> 
         for value in {*node.reads, *node.outputs} - outputs:
             if last_reader[value] is node:
                 arrays.pop(value, None)
-    return {value.name: _owned(_widen(arrays.get(value, value.constant), wide)) for value in graph.outputs}
+    return [arrays.get(value, value.constant) for value in graph.outputs]
 
 
 def trace_reference(graph: Graph, feed: Mapping[str, Any]) -> dict[Value, Array]:
+    return trace_graph(graph, *_bind(graph, feed))
+
+
+def trace_graph(graph: Graph, inputs: Sequence[Any], symbols: Mapping[str, int]) -> dict[Value, Array]:
     """The arrays of all inputs, computed values and outputs."""
-    arrays, symbols = _bind(graph, feed)
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         arrays.update(zip(node.outputs, _evaluate(node, arrays, symbols, wide=False)))
     return {value: value.constant for value in graph.outputs if value.constant is not None} | arrays
@@ -58,18 +68,12 @@ def evaluate_formula(formula: Formula, operands: Sequence[Array], wide: bool) ->
     return formula.evaluate(operands, apply)
 
 
-def _bind(graph: Graph, feed: Mapping[str, Any]) -> tuple[dict[Value, Any], dict[str, int]]:
-    arrays: dict[Value, Any] = {}
-    symbols: dict[str, int] = {}
+def _bind(graph: Graph, feed: Mapping[str, Any]) -> tuple[list[Any], dict[str, int]]:
     given = {**graph.defaults, **feed}
-    for value in graph.inputs:
-        if value.name not in given:
-            raise InputError(f"the input {value.name!r} is missing")
-        arrays[value] = array = given[value.name] if value.dtype is None else np.asarray(given[value.name], value.dtype)
-        for index, size in enumerate((value.shape or ())[: getattr(array, "ndim", 0)]):
-            if isinstance(size, Expr) and size == dims.symbol(str(size)):
-                symbols[str(size)] = array.shape[index]
-    return arrays, symbols
+    if missing := [value.name for value in graph.inputs if value.name not in given]:
+        raise InputError(f"the input {missing[0]!r} is missing")
+    arrays = [given[x.name] if x.dtype is None else np.asarray(given[x.name], x.dtype) for x in graph.inputs]
+    return arrays, {name: arrays[source[0]].shape[source[1]] for name, source in graph.symbols.items() if source}
 
 
 def _evaluate(node: Node, arrays: Mapping[Value, Any], symbols: Mapping[str, int], wide: bool) -> list[Any]:

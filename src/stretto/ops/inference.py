@@ -1,14 +1,33 @@
-"""Applying an operator's rules to one node."""
+"""Applying an operator's rules to a node or a graph."""
 
 from __future__ import annotations
 
 from stretto.errors import ModelError
-from stretto.graph import Node, Shape, Value
+from stretto.graph import Graph, Node, Shape, Value
 from stretto.ops import fallback
 from stretto.ops.registry import describe, find, per_output
 from stretto.ops.schemas import defaults
 from stretto.ops.sizes import propagate_sizes
 from stretto.ops.unifier import Unifier, is_unknown
+
+
+def infer_graph(graph: Graph) -> None:
+    """Fill in the type and shape of every value, and add the guards under which they hold."""
+    unifier = Unifier.of(graph)
+    for value in graph.outputs:
+        if value.constant is not None:
+            value.dtype, value.shape = value.constant.dtype, value.constant.shape
+    for value in graph.inputs:
+        unifier.rename(value)
+    for node in graph.nodes:
+        infer_outputs(node, unifier)
+    if sum(infer_inputs(node) for node in reversed(graph.nodes)):
+        for node in graph.nodes:
+            infer_outputs(node, unifier)
+    # Symbols may have been found equal after values that use them were inferred.
+    for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
+        unifier.rename(value)
+    graph.guards[:] = unifier.guards
 
 
 def infer_outputs(node: Node, unifier: Unifier) -> None:

@@ -12,7 +12,7 @@ from stretto.ops.registry import Array, operator
 from stretto.ops.unifier import Unifier, axes_of, axis_of, content, integers, is_unknown, replaced
 
 _ENDLESS = 2**31 - 1  # Exporters write this, or more, for "to the end".
-_LONG_AXIS = 256  # A fixed bound from here on more likely caps an open axis than cuts it.
+_SHORT_AXIS = 2  # An open axis is assumed to be this long, which keeps the sizes of the commonest slices simple.
 VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "Strided"}
 
 
@@ -162,12 +162,13 @@ def transpose(x: Array, *, perm: Sequence[int] | None) -> Array:
     return x.transpose(perm or None)
 
 
-def _position(unifier: Unifier, bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
+def _position(unifier: Unifier, bound: Dim, size: Dim, low: Dim, high: Dim, is_pick: bool) -> Dim:
     """A bound of a slice, counted from the start of its axis and clamped."""
-    if isinstance(bound, int) and isinstance(size, Expr) and abs(bound) >= _LONG_AXIS:
-        if abs(bound) < _ENDLESS:
-            unifier.at_least(*((bound, high) if bound > 0 else (low, bound + size)))
-        return high if bound > 0 else low
+    if isinstance(bound, int) and isinstance(size, Expr) and abs(bound) > _SHORT_AXIS:
+        if abs(bound) >= _ENDLESS:
+            return high if bound > 0 else low
+        if not is_pick:
+            return dims.minimum(bound, high) if bound > 0 else dims.minimum(dims.maximum(bound + size, low), high)
     if bound != 0 and dims.is_nonnegative(-bound):
         unifier.at_least(-bound, 1)
         bound = bound + size
@@ -193,9 +194,12 @@ def _cuts(
         if any(map(is_unknown, (size, start, end))):
             yield axis, unifier.unknown(), unifier.unknown(), step
             continue
-        first = _position(unifier, start, size, 0, size - back)
-        last = _position(unifier, end, size, -back, size - back)
+        is_pick = isinstance(span := end - start, int) and 0 < span <= _SHORT_AXIS  # Assumed to lie within the axis.
+        first = _position(unifier, start, size, 0, size - back, is_pick)
+        last = _position(unifier, end, size, -back, size - back, is_pick)
         count = dims.ceil_div(first - last if back else last - first, abs(step))
+        if not is_pick and any(isinstance(n, int) and _SHORT_AXIS < abs(n) < _ENDLESS for n in (start, end)):
+            count = dims.maximum(count, 0)
         if isinstance(count, Expr):
             unifier.at_least(count, 0)
         if back and isinstance(size, Expr):

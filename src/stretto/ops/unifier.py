@@ -56,7 +56,7 @@ class Unifier:
 
     def __init__(self, symbols: Iterable[str] = (), guards: Iterable[Guard] = ()) -> None:
         self.guards = dict.fromkeys(guards)
-        self._order = {name: index for index, name in enumerate(symbols)}
+        self.symbols = {name: index for index, name in enumerate(symbols)}
         self._aliases = _Aliases()
         self._unknowns = 0
         for guard in self.guards:
@@ -65,8 +65,7 @@ class Unifier:
 
     @staticmethod
     def of(graph: Graph) -> Unifier:
-        sizes = (size for value in graph.inputs for size in value.shape or () if isinstance(size, Expr))
-        return Unifier((name for size in sizes for name in sorted(dims.symbols_of(size))), graph.guards)
+        return Unifier(graph.symbols, graph.guards)
 
     def unknown(self) -> Dim:
         self._unknowns += 1
@@ -76,7 +75,7 @@ class Unifier:
         return tuple(self.unknown() for _ in range(count))
 
     def canonical(self, size: Dim) -> Dim:
-        """The size in terms of the earliest of the symbols that are guarded equal."""
+        """The size in terms of the number, or else the earliest symbol, that each symbol is guarded to equal."""
         if isinstance(size, Expr) and self._aliases and not dims.symbols_of(size).isdisjoint(self._aliases):
             return dims.evaluate(size, self._aliases)
         return size
@@ -149,7 +148,7 @@ class Unifier:
         return tuple(reduce(meet, sizes) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
 
     def _complexity(self, size: Dim) -> tuple[bool, int, int, str]:
-        latest = max((self._order.get(name, len(self._order)) for name in dims.symbols_of(size)), default=-1)
+        latest = max((self.symbols.get(name, len(self.symbols)) for name in dims.symbols_of(size)), default=-1)
         return is_unknown(size), latest, len(text := str(size)), text
 
     def _learn(self, zero: Dim) -> None:
@@ -157,7 +156,13 @@ class Unifier:
             case Expr((((str(a),), x), ((str(b),), y))) if x == -y:
                 kept, dropped = sorted((a, b), key=lambda name: self._complexity(dims.symbol(name)))
                 self._aliases[dropped] = dims.symbol(kept)
-                self._aliases.update({name: self.canonical(size) for name, size in self._aliases.items()})
+            case Expr((((str(name),), x), ((), y))) if y % x == 0 and x * y < 0:
+                self._aliases[name] = -y // x
+            case Expr((((str(name),), _),)):
+                self._aliases[name] = 0
+            case _:
+                return
+        self._aliases.update({name: self.canonical(size) for name, size in self._aliases.items()})
 
 
 def same_shape(node: Node, unifier: Unifier, x: Shape, *parameters: Shape | None) -> Shape:

@@ -1,33 +1,14 @@
-"""Shape and type inference over a graph."""
+"""Shape and type inference for passes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from stretto.errors import InputError
-from stretto.graph import Graph, Node, Value
-from stretto.graph.names import Names
-from stretto.ops.inference import infer_inputs, infer_outputs
+from stretto.graph import Graph, Node
+from stretto.graph.copying import copy_graph
+from stretto.ops.inference import infer_graph, infer_outputs
 from stretto.ops.unifier import Unifier
-
-
-def infer_graph(graph: Graph) -> None:
-    """Fill in the type and shape of every value, and add the guards under which they hold."""
-    unifier = Unifier.of(graph)
-    for value in graph.outputs:
-        if value.constant is not None:
-            value.dtype, value.shape = value.constant.dtype, value.constant.shape
-    for node in graph.nodes:
-        infer_outputs(node, unifier)
-    if sum(infer_inputs(node) for node in reversed(graph.nodes)):
-        for node in graph.nodes:
-            infer_outputs(node, unifier)
-    # Symbols may have been found equal after values that use them were inferred.
-    for node in graph.nodes:
-        for value in node.outputs:
-            unifier.rename(value)
-    graph.guards[:] = unifier.guards
 
 
 def infer_node(graph: Graph, node: Node) -> None:
@@ -38,36 +19,10 @@ def infer_node(graph: Graph, node: Node) -> None:
 
 
 def inferred_copy(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Graph:
-    graph = _copy(graph)
+    graph = copy_graph(graph)
     _fix_shapes(graph, shapes or {})
     infer_graph(graph)
     return graph
-
-
-def _copy(graph: Graph) -> Graph:
-    values: dict[Value, Value] = {}
-    nodes: dict[Node, Node] = {}
-    names = Names(node.name for node in graph.nodes)
-
-    def twin(value: Value) -> Value:
-        if value not in values:
-            values[value] = replace(value, producer=None)
-        return values[value]
-
-    for node in graph.nodes:
-        name = node.name or names.fresh(node.op)
-        nodes[node] = replace(
-            node,
-            name=name,
-            inputs=[value and twin(value) for value in node.inputs],
-            outputs=[twin(value) for value in node.outputs],
-            attrs=dict(node.attrs),
-            extras=[twin(value) for value in node.extras],
-            origins=node.origins or (name,),
-            control_deps=[nodes[before] for before in node.control_deps],
-        )
-    inputs, outputs = [twin(value) for value in graph.inputs], [twin(value) for value in graph.outputs]
-    return Graph(inputs, outputs, list(nodes.values()), dict(graph.defaults), list(graph.guards), dict(graph.attrs))
 
 
 def _fix_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:

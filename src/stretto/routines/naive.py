@@ -12,6 +12,7 @@ from stretto.routines.routine import Params, Routine
 
 class Naive(Routine):
     level = "naive"
+    runs_in_python = True
 
     def init(self, params: Params) -> None:
         super().init(params)
@@ -24,7 +25,7 @@ class Naive(Routine):
         layer, reads, symbols = self.layer, list(self.reads), forward.symbols
 
         def evaluate(task: int, context: Any) -> None:
-            sizes = dict(zip(symbols, context.symbols.tolist()))
+            sizes = dict(zip(symbols, context.sizes))
             results = ops.evaluate(layer, {value: context[value] for value in reads}, sizes)
             for value, array in zip(layer.outputs, results):
                 context[value] = array

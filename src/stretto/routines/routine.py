@@ -53,6 +53,10 @@ class Routine:
     """The operators of the (last) layer that it can compute."""
     pitched: ClassVar[bool] = False
     """Whether it copes with gaps between the rows of its tensors, a row being the innermost axis in memory."""
+    takes_empty: ClassVar[bool] = False
+    """Whether it copes with an empty input beside results that are not empty. With empty results it is skipped."""
+    runs_in_python: ClassVar[bool] = False
+    """Whether it takes any value, sized or not. Such a routine has no rivals, and is never timed alone."""
 
     def __init__(self, layers: Sequence[Node], machine: Machine) -> None:
         self.layers, self.layer, self.machine, self.cpu = tuple(layers), layers[-1], machine, machine.cpu

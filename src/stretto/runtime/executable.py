@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ import numpy as np
 from stretto import system
 from stretto.codegen.cpu import LINE
 from stretto.codegen.llvm import Linked
-from stretto.errors import InputError, ModelError
+from stretto.errors import InputError
 from stretto.runtime.abi import LINE_WORDS, Context, Job, StageRow
 from stretto.runtime.pool import shared_pool
 from stretto.runtime.program import Program
+from stretto.runtime.recycler import LEAST_BYTES, Recycler
+from stretto.signature import TensorInfo
 
 _word_at = ctypes.c_int64.from_address
 DATA_FIELD = object.__basicsize__  # NumPy's C interface puts an array's address right after the object header.
@@ -33,21 +36,24 @@ class Executable:
         self.code = [Linked(code) for code in program.code]
         self.idle_frames: list[Frame] = []
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """Inputs must be C-contiguous arrays of the program's types and ranks. The caller owns the outputs."""
+    def run(
+        self, inputs: Sequence[Any], outputs: Sequence[Any] | None = None, inherited: Sequence[int] = ()
+    ) -> list[Any]:
+        """Inputs must be C-contiguous arrays of the program's types. Those of ``outputs`` that have the right shape
+        are written to. A body gets the sizes that it ``inherited``."""
         try:
             frame = self.idle_frames.pop()
         except IndexError:
             frame = Frame(self)
         try:
-            return frame.run(inputs)
+            return frame.run(inputs, outputs, inherited)
         finally:
             self.idle_frames.append(frame)
 
 
 class Frame:
     """The arena and tables of one call, kept for the next. It is the context of stages written in Python:
-    ``frame[value]`` reads or writes a tensor, and ``frame.symbols`` has the open sizes in the program's order."""
+    ``frame[value]`` reads or writes a tensor, and ``frame.sizes`` has the open sizes in the program's order."""
 
     def __init__(self, executable: Executable, arena: np.ndarray | None = None) -> None:
         self._program = program = executable.program
@@ -58,6 +64,7 @@ class Frame:
         self._in_python = [number for number, stage in enumerate(stages) if not isinstance(stage.function, int)]
         self._operands = np.array([pair for stage in stages for pair in stage.operands], np.int64).reshape(-1, 2)
         self._offsets, self._tasks = self._operands[:, 1].copy(), [stage.tasks for stage in stages]
+        self._gates = [stage.gate for stage in stages]
         self._allowed = np.array([1 if stage.serial else threads for stage in stages], np.int64)
         self._stages = _words(len(stages), StageRow.WORDS)
         starts = itertools.accumulate((len(stage.operands) for stage in stages), initial=0)
@@ -65,26 +72,34 @@ class Frame:
             row[StageRow.FUNCTION] = self._code[stage.function].address if isinstance(stage.function, int) else 0
             row[StageRow.OBJECT] = self._operands.ctypes.data + 16 * start
         self._roots = (ctypes.c_int64 * (self._first_slot + len(program.slots)))(program.weights.ctypes.data)
-        self.symbols = np.zeros(len(program.symbols), np.int64)
         self._contexts = _words(threads, Context.WORDS)
         self._contexts[:, Context.ROOTS] = ctypes.addressof(self._roots)
-        self._contexts[:, Context.SYMBOLS] = self.symbols.ctypes.data
         self._counters = _words(len(stages) * (threads + 1), LINE_WORDS)
         self._job = _words(1, Job.WORDS)[0]
         self._job[[Job.STAGES, Job.CONTEXTS]] = self._stages.ctypes.data, self._contexts.ctypes.data
         self._job[[Job.COUNTERS, Job.STOP]] = self._counters.ctypes.data, len(stages)
         self._job_address = self._job.ctypes.data
         self._numbers = np.array(program.numbers, np.int64)
-        self._sizes: list[int] | None = None
+        self._sized = [index for index, shape in enumerate(program.input_shapes) if shape is not None]
+        self._arranged: tuple[list[tuple[int, ...]], Sequence[int]] | None = None
+        self.sizes: list[int] = []
         self.arena = np.empty(0, np.uint8) if arena is None else arena
+        self._recyclers = [Recycler() for _ in program.outputs]
         self._unsized: dict[str, Any] = {}
+        self._arrays: list[Any] = []
+        self._views: dict[int, tuple[Any, ...]] = {}
 
-    def run(self, inputs: Sequence[Any], outputs: Sequence[Any] | None = None) -> list[Any]:
-        sizes = [inputs[index].shape[axis] for index, axis in self._program.symbols]
-        if sizes != self._sizes:
-            self._arrange(sizes)
+    def run(
+        self, inputs: Sequence[Any], outputs: Sequence[Any] | None = None, inherited: Sequence[int] = ()
+    ) -> list[Any]:
+        if (shapes := ([inputs[index].shape for index in self._sized], inherited)) != self._arranged:
+            self._arranged = None
+            self._arrange(inputs, inherited)
+            self._arranged = shapes
         if outputs is None:
-            outputs = [None if shape is None else np.empty(shape, dtype) for shape, dtype in self._results]
+            outputs = [make(shape, dtype) for make, shape, dtype in self._results]
+        else:
+            outputs = [*map(_fitting, outputs, self._results)]
         arrays = [*inputs, *outputs]
         self._roots[1 : self._first_slot] = [
             _word_at(id(array) + DATA_FIELD).value if isinstance(array, np.ndarray) else 0 for array in arrays
@@ -96,12 +111,12 @@ class Frame:
         self._run_job()
         return arrays[len(inputs) :]
 
-    def time(self, inputs: Sequence[Any], outputs: Sequence[Any] | None = None) -> np.ndarray:
+    def time(self, inputs: Sequence[Any], inherited: Sequence[int] = ()) -> np.ndarray:
         """Run, and return the seconds that each stage took."""
         self._clock = np.zeros(len(self._stages) + 1, np.int64)
         self._job[Job.CLOCK] = self._clock.ctypes.data
         try:
-            self.run(inputs, outputs)
+            self.run(inputs, None, inherited)
         finally:
             self._job[Job.CLOCK] = 0
         seconds = np.diff(self._clock) * 1e-9
@@ -111,57 +126,72 @@ class Frame:
                 seconds[number] = (stop - start) * 1e-6
         return seconds
 
+    def place(self, key: Hashable) -> np.ndarray | None:
+        """The storage of a tensor, unless its size is known only once it is computed."""
+        binding = self._bindings[key]
+        if isinstance(binding, str):
+            return None
+        if (view := self._views.get(id(binding))) is None:
+            shape, strides = (self._numbers[list(sizes)].tolist() for sizes in (binding.shape, binding.strides))
+            offset = 0 if 0 in shape else int(self._numbers[binding.offset])
+            if binding.root >= self._first_slot:
+                offset += self._roots[binding.root] - self.arena.ctypes.data
+            view = self._views[id(binding)] = shape, offset, strides
+        root = binding.root
+        storage = self.arena if root >= self._first_slot else self._arrays[root - 1] if root else self._program.weights
+        return np.ndarray(view[0], binding.dtype, storage, view[1], view[2])
+
     def __getitem__(self, key: Hashable) -> Any:
         binding = self._bindings[key]
-        if isinstance(binding, str):
-            return self._unsized[binding]
-        shape, strides = (self._numbers[list(sizes)].tolist() for sizes in (binding.shape, binding.strides))
-        if 0 in shape:
-            return np.empty(shape, binding.dtype)
-        offset = int(self._numbers[binding.offset])
-        extent = offset + binding.dtype.itemsize + sum(max(0, (n - 1) * step) for n, step in zip(shape, strides))
-        storage = (ctypes.c_byte * extent).from_address(self._roots[binding.root])
-        return np.ndarray(shape, binding.dtype, memoryview(storage), offset, strides)
+        return self._unsized[binding] if isinstance(binding, str) else self.place(key)
+
+    def keep(self, key: Hashable, array: Any) -> None:
+        """Like assignment, for an array that nothing else will change."""
+        if isinstance(binding := self._bindings[key], str):
+            self._unsized[binding] = array
+        else:
+            self[key] = array
 
     def __setitem__(self, key: Hashable, array: Any) -> None:
-        binding = self._bindings[key]
-        if isinstance(binding, str):
-            # The array may be a view of the arena or of a weight.
-            self._unsized[binding] = [np.array(item) for item in array] if isinstance(array, list) else (
-                None if array is None else np.array(array)
-            )  # fmt: skip
-        elif np.shape(array) != (target := self[key]).shape:
-            raise ModelError(f"{key} came out with shape {np.shape(array)}, but {target.shape} was inferred")
+        if (target := self.place(key)) is None:
+            self._unsized[str(self._bindings[key])] = _lasting(array)
+        elif np.shape(array) != target.shape:
+            raise ShapeNotCovered(f"{key} came out with shape {np.shape(array)}, but {target.shape} was inferred")
         else:
             target[...] = array
 
-    def _arrange(self, sizes: list[int]) -> None:
-        program, numbers, self._sizes = self._program, self._numbers, None
-        if program.only_sizes not in (None, sizes):
-            raise ShapeNotCovered
-        self.symbols[:] = sizes
+    def _arrange(self, inputs: Sequence[Any], inherited: Sequence[int]) -> None:
+        program, numbers, self._views = self._program, self._numbers, {}
+        expected = [(inputs[index].shape, program.input_shapes[index] or []) for index in self._sized]
+        if any(len(shape) != len(sizes) for shape, sizes in expected):
+            raise ShapeNotCovered("an input has another rank")
+        self.sizes = [*inherited, *(inputs[index].shape[axis] for index, axis in program.symbols)]
+        self._symbols = np.array(self.sizes, np.int64)
+        self._contexts[:, Context.SYMBOLS] = self._symbols.ctypes.data
         if program.size_code is not None:
             compute = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._code[program.size_code].address)
-            compute(self.symbols.ctypes.data, numbers.ctypes.data)
+            compute(self._symbols.ctypes.data, numbers.ctypes.data)
         values = numbers.tolist()
         if any(values[i] for i in program.zero) or any(values[i] < 0 for i in program.nonnegative):
-            raise ShapeNotCovered
+            raise ShapeNotCovered("an assumption about sizes does not hold")
+        if any(shape != tuple(values[i] for i in sizes) for shape, sizes in expected):
+            raise ShapeNotCovered("an input has another shape")
         self._operands[:, 1] = numbers[self._offsets]
-        self._stages[:, StageRow.TASKS] = tasks = numbers[self._tasks]
+        self._stages[:, StageRow.TASKS] = tasks = numbers[self._tasks] * numbers[self._gates]
         self._stages[:, StageRow.THREADS] = threads = np.clip(tasks, 1, self._allowed)
         self._job[Job.THREADS] = self._threads = int(threads.max(initial=1))
         # An extra line each keeps buffers of equal size out of each other's cache sets.
         regions = [*program.slots, *[program.scratch] * self._most_threads]
-        lines = [max((values[i] for i in region), default=0) // LINE + 2 for region in regions]
+        lines = [max(0, 0, *(values[i] for i in region)) // LINE + 2 for region in regions]
         offsets = LINE * np.cumsum([0, *lines])
         if offsets[-1] > len(self.arena):
-            self.arena = system.allocate(int(offsets[-1]))
+            self.arena = system.allocate(max(int(offsets[-1]), 2 * len(self.arena)))  # Untouched pages cost nothing.
         addresses = self.arena.ctypes.data + offsets[:-1]
         self._roots[self._first_slot :] = addresses[: len(program.slots)].tolist()
         self._contexts[:, Context.SCRATCH] = addresses[len(program.slots) :]
-        shapes = [None if shape is None else [values[i] for i in shape] for shape in program.output_shapes]
-        self._results = [(shape, info.dtype) for shape, info in zip(shapes, program.outputs)]
-        self._all_sized, self._sizes = None not in shapes, sizes
+        shapes = [None if shape is None else tuple(values[i] for i in shape) for shape in program.output_shapes]
+        self._results = [*map(_maker, self._recyclers, shapes, program.outputs)]
+        self._all_sized = None not in shapes
 
     def _run_job(self) -> None:
         if failed := self._pool.run(self._pool.address, self._job_address, 0):
@@ -170,11 +200,12 @@ class Frame:
 
     def _run_in_segments(self, arrays: list[Any]) -> list[Any]:
         program, first = self._program, 0
-        self._unsized = {info.name: array for info, array in zip(program.inputs, arrays)}
+        self._arrays, self._unsized = arrays, {info.name: array for info, array in zip(program.inputs, arrays)}
         try:
             for number in [*self._in_python, len(program.stages)]:
-                self._job[[Job.FIRST, Job.STOP]] = first, number
-                self._run_job()
+                if first < number or self._job[Job.CLOCK]:
+                    self._job[Job.FIRST], self._job[Job.STOP] = first, number
+                    self._run_job()
                 if number < len(program.stages):
                     stage = program.stages[number]
                     assert not isinstance(stage.function, int)
@@ -185,7 +216,28 @@ class Frame:
             made = zip(program.outputs, arrays[len(program.inputs) :])
             return [self._unsized[info.name] if array is None else array for info, array in made]
         finally:
-            self._unsized = {}
+            self._arrays, self._unsized = [], {}
+
+
+def _maker(recycler: Recycler, shape: tuple[int, ...] | None, info: TensorInfo) -> tuple[Callable, Any, Any]:
+    """A function that makes an output's array, and its arguments."""
+    if shape is None:
+        return lambda *_: None, None, None
+    is_small = math.prod(shape) * np.dtype(info.dtype).itemsize < LEAST_BYTES
+    return np.empty if is_small else recycler.empty, shape, info.dtype
+
+
+def _fitting(given: Any, result: tuple[Callable, Any, Any]) -> Any:
+    make, shape, dtype = result
+    fits = given is not None and given.shape == shape and given.dtype == dtype and given.flags.c_contiguous
+    return given if fits else make(shape, dtype)
+
+
+def _lasting(result: Any) -> Any:
+    """A copy of what may be a view of the arena, or a weight. Containers already hold copies."""
+    if isinstance(result, np.ndarray) and result.base is None and result.flags.writeable and result.flags.c_contiguous:
+        return result
+    return np.array(result, order="C") if isinstance(result, np.ndarray | np.generic) else result
 
 
 def _words(rows: int, columns: int) -> np.ndarray:

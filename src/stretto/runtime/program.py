@@ -42,6 +42,8 @@ class Stage:
     step: int
     function: int | Callable[[int, Any], None]
     tasks: int
+    gate: int
+    """Its tasks are multiplied by this size, which is 0 where its results are empty."""
     serial: bool = False
     operands: list[tuple[int, int]] = field(default_factory=list)
     failure: str = ""
@@ -51,9 +53,9 @@ class Stage:
 
 @dataclass
 class Program:
-    """``symbols`` has the input and axis of each open size. ``zero`` and ``nonnegative`` are the sizes that must be
-    so for the program to apply. A slot is as large as its largest size, and so is each thread's ``scratch``. An
-    output without a shape is made by a Python stage."""
+    """``symbols`` has the input and axis of each open size that is not inherited. ``zero`` and ``nonnegative`` are
+    the sizes that must be so for the program to apply. A slot is as large as its largest size, and so is each
+    thread's ``scratch``. An output without a shape is made by a Python stage."""
 
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
@@ -68,9 +70,8 @@ class Program:
     nonnegative: list[int]
     slots: list[list[int]]
     scratch: list[int]
+    input_shapes: list[list[int] | None]
     output_shapes: list[list[int] | None]
-    only_sizes: list[int] | None = None
-    """The symbols' values, in a program that was compiled for just those."""
     resets: list[Callable[[], None]] = field(default_factory=list)
     """Each clears what a routine keeps from run to run."""
 

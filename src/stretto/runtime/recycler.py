@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from stretto.codegen.cpu import LINE
 
@@ -19,14 +18,11 @@ class Recycler:
     """Makes the arrays of one output. The C library returns large blocks to the system, and touching fresh pages
     takes ten times as long as filling them. A block is at most twice the size of the array that keeps it alive."""
 
-    def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype = np.dtype(dtype)
+    def __init__(self) -> None:
         self._blocks: list[tuple[np.ndarray, int]] = []
 
-    def empty(self, shape: Sequence[int]) -> np.ndarray:
-        size = math.prod(shape) * self._dtype.itemsize
-        if size < LEAST_BYTES:
-            return np.empty(shape, self._dtype)
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
         for entry in self._blocks:
             # Every view of an array refers to its block. Here the entry does, and the argument.
             if size + LINE <= len(entry[0]) <= 2 * size and sys.getrefcount(entry[0]) == 2:
@@ -35,4 +31,4 @@ class Recycler:
             block = np.empty(size + size // 4, np.uint8)  # Leaves room for a cache of keys to grow.
             entry = block, -block.ctypes.data % LINE
             self._blocks = [entry, *self._blocks[: BLOCKS - 1]]
-        return np.ndarray(shape, self._dtype, *entry)
+        return np.ndarray(shape, dtype, *entry)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -16,9 +17,10 @@ from stretto.codegen.function import Function
 from stretto.codegen.llvm import compile_function
 from stretto.codegen.memory import Pointer
 from stretto.graph import Dim, Expr, Guard, Value, dims
+from stretto.graph.core import symbols_in
 from stretto.routines.cpu.movement import Adapter
 from stretto.routines.forward import Buffer, Forward, Kernel, Place, compute_size
-from stretto.routines.layout import is_plain
+from stretto.routines.layout import is_plain, nesting
 from stretto.routines.routine import Machine, Routine
 from stretto.runtime.arena import Lifetime, assign_slots
 from stretto.runtime.program import Binding, Program, Stage
@@ -33,12 +35,10 @@ def assemble(
     outputs: Sequence[Tensor],
     machine: Machine,
     guards: Sequence[Guard] = (),
-    symbols: Sequence[str] | None = None,
+    symbols: Mapping[str, tuple[int, int] | None] | None = None,
 ) -> Program:
-    """Open sizes are taken from the inputs' shapes or, if ``symbols`` names them, from those of one last input."""
-    found = {str(size): (index, axis) for index, (value, _) in enumerate(inputs)
-             for axis, size in enumerate(value.shape or ()) if isinstance(size, Expr)}  # fmt: skip
-    sources = found if symbols is None else {name: (len(inputs) - 1, axis) for axis, name in enumerate(symbols)}
+    """``symbols`` is as in a ``Graph``. By default they are those in the inputs' shapes."""
+    sources = symbols_in([value for value, _ in inputs]) if symbols is None else symbols
     assembler = _Assembler(Placement(steps, inputs, outputs), machine, list(sources))
     steps = [*map(copy.copy, steps)]
     with ExitStack() as acquired:
@@ -51,19 +51,25 @@ def assemble(
         assembler.add(len(steps) - 1, Adapter(value, layout, layout, machine), {value: place})
     weights, slots = assembler.allocate()
     stages, index = assembler.stages(), assembler.index
-    guards = assumptions(guards, [value for step in steps for value in (*step.reads, *step.writes)])
+    guards = [*dict.fromkeys([*guards, *assembler.guards])]
+
+    def shapes(tensors: Sequence[Tensor]) -> list[list[int] | None]:
+        stored = ((value, nesting(len(value.shape or ()), layout)) for value, layout in tensors)
+        return [[index(value.dims[axis]) for axis in axes] if is_plain(value) else None for value, axes in stored]
+
     program = Program(
         inputs=[info_of(value) for value, _ in inputs],
         outputs=[info_of(value) for value, _ in outputs],
         defaults={},
         weights=weights,
         stages=stages,
-        symbols=list(sources.values()),
+        symbols=[source for source in sources.values() if source],
         zero=[index(guard.size) for guard in guards if guard.relation == "=="],
         nonnegative=[index(guard.size) for guard in guards if guard.relation == ">="],
         slots=slots,
         scratch=[*map(index, assembler.scratch)],
-        output_shapes=[[*map(index, value.dims)] if is_plain(value) else None for value, _ in outputs],
+        input_shapes=shapes(inputs),
+        output_shapes=shapes(outputs),
         size_code=assembler.size_code(),  # After the last use of `index`, and before the tables are listed.
         numbers=[0 if isinstance(size, Expr) else size for size in assembler.numbers],
         code=list(assembler.code),
@@ -73,10 +79,21 @@ def assemble(
     return program
 
 
-def assumptions(guards: Sequence[Guard], values: Sequence[Value]) -> list[Guard]:
-    """The graph's guards, and that none of the values is empty, which kernels rely on."""
-    sizes = dict.fromkeys(size for value in values if is_plain(value) for size in value.dims)
-    return [*guards, *(Guard(size - 1, ">=") for size in sizes if isinstance(size, Expr))]
+def occupancy(reads: Iterable[Value], writes: Iterable[Value]) -> tuple[Dim, list[Guard]]:
+    """A size that is 0 where all the results are empty, and else 1; and guards that otherwise no tensor is empty."""
+
+    def open_in(value: Value) -> frozenset[Dim]:
+        return frozenset(size for size in value.shape or () if isinstance(size, Expr))
+
+    results = [*map(open_in, writes)]
+    shared = frozenset.intersection(*results) if results else frozenset()
+    return _occupancy(shared, frozenset().union(*results, *map(open_in, reads)) - shared)
+
+
+@functools.lru_cache(4096)
+def _occupancy(shared: frozenset[Dim], others: frozenset[Dim]) -> tuple[Dim, list[Guard]]:
+    gate = dims.product(dims.minimum(size, 1) for size in shared)
+    return gate, [Guard(size - gate, ">=") for size in sorted(others, key=str)]
 
 
 class _Assembler:
@@ -85,6 +102,7 @@ class _Assembler:
         self.numbers: dict[Dim, int] = {}
         self.code: dict[bytes, int] = {}
         self.scratch: dict[Dim, None] = {}
+        self.guards: list[Guard] = []
         self._compiled: list[tuple[int, Routine, Forward]] = []
         self._spans: dict[Buffer, tuple[int, int]] = {}
         self._replaces: dict[Buffer, list[Buffer]] = {}
@@ -139,9 +157,11 @@ class _Assembler:
     def stages(self) -> list[Stage]:
         stages = []
         for number, step, forward in self._compiled:
+            gate, guards = (1, []) if step.runs_in_python else occupancy(step.reads, step.writes)
+            self.guards += [] if step.takes_empty or not forward.stages else guards
             for stage in forward.stages:
-                made = Stage(stage.name, number, 0, self.index(stage.tasks), bool(step.params.get(SERIAL)))
-                made.failure, made.timer = stage.failure, stage.timer
+                made = Stage(stage.name, number, 0, self.index(stage.tasks), self.index(gate))
+                made.serial, made.failure, made.timer = bool(step.params.get(SERIAL)), stage.failure, stage.timer
                 if isinstance(kernel := stage.function, Kernel):
                     made.function = self._code_of(kernel.function)
                     made.operands = [self._address(*operand) for operand in kernel.operands]
@@ -181,4 +201,4 @@ class _Assembler:
 
 def info_of(value: Value) -> TensorInfo:
     sizes = (str(size) if isinstance(size, Expr) else size for size in value.shape or ())
-    return TensorInfo(value.name, value.dtype, None if value.shape is None else tuple(sizes))
+    return TensorInfo(value.name, value.dtype, None if value.shape is None else tuple(sizes), value.container)

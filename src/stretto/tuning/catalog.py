@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import stretto.routines.control
 import stretto.routines.cpu  # noqa: F401 (registers its routines)
 from stretto.graph import Graph, Node, Value
 from stretto.ops.registry import FUSED
@@ -34,7 +35,7 @@ class Offer:
             routine.init(params)
         except Refusal:
             return None
-        return routine if self.routine is Naive or all(map(_has_elements, routine.reads)) else None
+        return routine if routine.runs_in_python or all(map(_has_elements, routine.reads)) else None
 
     def defaults(self) -> list[Routine]:
         return [routine for start in self.starts if (routine := self.make(start))]
@@ -44,7 +45,7 @@ class Catalog:
     """``offers[layer]`` lists the offers that end in that layer. NumPy steps in where none does, or if asked."""
 
     def __init__(self, graph: Graph, machine: Machine, routines: Sequence[str] = ()) -> None:
-        self.graph, self.machine = graph, machine
+        self.graph, self.machine, self.routines = graph, machine, routines
         self.numbers = {layer: number for number, layer in enumerate(graph.nodes)}
         self._restriction = Restriction(routines)
         self._restriction.validate(len(graph.nodes), [routine.name for routine in ROUTINES] + ["adapt"])
@@ -81,9 +82,10 @@ class Catalog:
 
     def _native(self, last: Node) -> Iterator[Offer]:
         for routine in ROUTINES:
-            if last.op in routine.ops and _can_be_native(last):
+            if last.op in routine.ops and (routine.runs_in_python or _can_be_native(last)):
                 for layers in routine.covers(last, self._only_reader):
-                    if all(map(_can_be_native, layers)) and (offer := self._offer(routine, tuple(layers))):
+                    is_usable = routine.runs_in_python or all(map(_can_be_native, layers))
+                    if is_usable and (offer := self._offer(routine, tuple(layers))):
                         yield offer
 
     def _offer(self, routine: type[Routine], layers: tuple[Node, ...]) -> Offer | None:
@@ -92,7 +94,7 @@ class Catalog:
         first = {name: values[0] for name, values in recipe.items()}
         starts = [first | {"layout": layout} for layout in recipe["layout"]] if "layout" in recipe else [first]
         guesses = [made.busy_seconds() for made in Offer(routine, layers, self.machine, recipe, (*starts,)).defaults()]
-        if self.machine.threads > 1 and 0 < max(guesses, default=0) < SMALL_SECONDS:
+        if self.machine.threads > 1 and not routine.runs_in_python and 0 < max(guesses, default=0) < SMALL_SECONDS:
             recipe, starts = recipe | {SERIAL: (0, 1)}, [start | {SERIAL: 0} for start in starts]
         return Offer(routine, layers, self.machine, recipe, tuple(starts))
 

@@ -3,114 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from stretto.codegen.cpu import host
-from stretto.errors import InputError, ModelError, PlanError
+from stretto.errors import ModelError, PlanError
 from stretto.formats.onnx_reader import fingerprint
-from stretto.graph import Expr, Graph, Node, Value, dims
+from stretto.graph import Graph, Node
+from stretto.ops.bodies import bodies_of
+from stretto.ops.control import flow_of
+from stretto.ops.unifier import Unifier
 from stretto.options import Options
-from stretto.passes.pipeline import optimize_graph
 from stretto.plan import METADATA_KEY, Plan, Step
+from stretto.routines.control import COMPILED, Control
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Machine, Routine
 from stretto.runtime.program import Program
-from stretto.signature import TensorInfo, format_shape
-from stretto.tuning.assembly import assemble, assumptions, info_of
+from stretto.runtime.variants import Variants
+from stretto.signature import TensorInfo
+from stretto.tuning.assembly import assemble, info_of
 from stretto.tuning.catalog import Catalog
+from stretto.tuning.preparation import (
+    INTERFACE,
+    IS_BODY,
+    PINNED,
+    Sample,
+    awaited,
+    observed,
+    open_sizes,
+    prepare,
+    prepare_for,
+)
 from stretto.tuning.selection import Priced, Selection, describe, estimated, select
 
-PINNED = "open_inputs"
-TYPICAL_SIZE = 128  # Without samples, kernels are chosen for a batch of 1 and this for other open sizes.
+
+class Compiled(NamedTuple):
+    program: Program
+    plan: Plan
+    """The one that the program really follows."""
+    notices: list[str]
+    """About what of the wanted plan did not apply."""
 
 
-def prepare(source: Graph, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Graph:
-    """The graph after all passes, with each output listed once and produced by a layer."""
-    try:
-        graph = optimize_graph(source, shapes)
-    except ModelError as error:
-        if not shapes:
-            raise
-        given = ", ".join(f"{name!r} {format_shape(shape)}" for name, shape in shapes.items())
-        raise InputError(f"the model cannot take the shapes {given}: {error}") from error
-    graph.outputs = list({value.name: value for value in graph.outputs}.values())
-    for index, value in enumerate(graph.outputs):
-        if value.producer is None:
-            graph.outputs[index] = Value(value.name, value.dtype, value.shape)
-            graph.nodes.append(Node("Identity", [value], [graph.outputs[index]], name=value.name))
-    return graph
+class Body(Variants):
+    """A body of control flow, bound to its layer. While ``calls`` is a list, it collects copies of its inputs."""
+
+    def __init__(self, source: Graph, options: Options, plan: Plan | None, program: Program | None) -> None:
+        super().__init__(program, options.thread_count, lambda *call: specialize(source, options, plan, *call))
+        self.source, self.options, self.plan = source, options, plan
+        self.calls: list[tuple[list[Any], Sequence[int]]] | None = None
+        self._types = [value.dtype if value.is_sized else None for value in source.inputs]
+
+    def run(
+        self, inputs: Sequence[Any], outputs: Sequence[Any] | None = None, inherited: Sequence[int] = ()
+    ) -> list[Any]:
+        dense = [np.asarray(x, dtype, "C") if type(x) is np.ndarray else x for x, dtype in zip(inputs, self._types)]
+        if self.calls is not None:  # Of a loop's many calls, the first and the latest are kept.
+            self.calls[1:] = [([x.copy() if type(x) is np.ndarray else x for x in dense], inherited)]
+        return super().run(dense, outputs, inherited)
 
 
-def prepare_pinned(source: Graph, sizes: Mapping[str, int]) -> Graph:
-    """For just these values of the open sizes. Its program passes other shapes on, instead of refusing them."""
-    graph = prepare(source, shapes_at(source, sizes))
-    graph.attrs[PINNED] = source.inputs
-    return graph
-
-
-def shapes_at(graph: Graph, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
-    inputs = (value for value in graph.inputs if value.is_sized)
-    return {value.name: tuple(dims.evaluate(size, sizes) for size in value.dims) for value in inputs}
-
-
-def covers(graph: Graph, sizes: Mapping[str, int]) -> bool:
-    """Whether a program for the graph will take these values of the open sizes."""
-    guards = assumptions(graph.guards, [value for layer in graph.nodes for value in (*layer.reads, *layer.outputs)])
-    return all(
-        (size := dims.evaluate(guard.size, sizes)) == 0 or (guard.relation == ">=" and size > 0) for guard in guards
-    )
-
-
-def open_sizes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """The value of each symbol, for inputs of these shapes."""
-    return {
-        str(size): shapes[value.name][axis] if value.name in shapes else TYPICAL_SIZE if axis else 1
-        for value in graph.inputs
-        for axis, size in enumerate(value.shape or ())
-        if isinstance(size, Expr)
-    }
-
-
-def build(catalog: Catalog, steps: Sequence[Routine]) -> Program:
-    graph = catalog.graph
-    inputs, outputs = ([(value, FIRST) for value in values] for values in (graph.inputs, graph.outputs))
-    program = assemble(steps, inputs, outputs, catalog.machine, graph.guards)
-    declared = graph.attrs.get("declared", {})
-    if open_inputs := graph.attrs.get(PINNED):
-        axes = ((index, axis, size) for index, x in enumerate(open_inputs) for axis, size in enumerate(x.shape or ()))
-        program.symbols = [(index, axis) for index, axis, size in axes if isinstance(size, Expr)]
-        program.only_sizes = [
-            catalog.machine.typical(graph.inputs[index].dims[axis]) for index, axis in program.symbols
-        ]
-        program.inputs = [*map(info_of, open_inputs)]
-        program.outputs = [replace(info, shape=declared.get(info.name)) for info in program.outputs]
-    program.inputs = [_with_names(info, declared.get(info.name)) for info in program.inputs]
-    program.outputs = [_with_names(info, declared.get(info.name)) for info in program.outputs]
-    program.defaults = graph.defaults
-    return program
-
-
-def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
-    machine = catalog.machine
-    described = tuple(describe(catalog, step) for step in steps)
-    return Plan(
-        described,
-        f"{machine.cpu.model}/{machine.cpu.isa}",
-        machine.threads,
-        dict(machine.sizes),
-        PINNED in catalog.graph.attrs,
-    )
-
-
-def compile_for_shapes(source: Graph, options: Options, shapes: Mapping[str, tuple[int, ...]]) -> Program:
-    """With a default plan. Layers are numbered differently under fixed shapes, so ``@`` patterns do not apply."""
-    patterns = [pattern for pattern in options.routines if "@" not in pattern]
-    catalog = Catalog(prepare(source, shapes), Machine(host(options.isa), options.thread_count), patterns)
-    return build(catalog, select(catalog, lambda layer: estimated(catalog, layer)).steps)
-
-
-def compile_graph(source: Graph, options: Options, plan: Plan | None) -> tuple[Program, Plan, list[str]]:
-    """The program, the plan that it really follows, and notices about what of the wanted plan did not apply."""
+def compile_graph(source: Graph, options: Options, plan: Plan | None) -> Compiled:
+    """With the given plan, else the one saved in the graph, else a default plan."""
     notices = []
     try:
         if plan is None and (saved := source.attrs.get("metadata", {}).get(METADATA_KEY)) is not None:
@@ -119,21 +76,96 @@ def compile_graph(source: Graph, options: Options, plan: Plan | None) -> tuple[P
             raise PlanError("the graph or its weights have changed since the plan was made")
     except PlanError as error:
         plan, notices = None, [f"{error}; using the default plan"]
-    sizes = {name: (plan.sizes if plan else {}).get(name, size) for name, size in open_sizes(source, {}).items()}
-    graph = prepare_pinned(source, sizes) if plan and plan.is_pinned else prepare(source)
+    program, applied, more = _compile_general(source, options, plan, {})
+    return Compiled(program, applied, notices + more)
+
+
+def specialize(
+    source: Graph, options: Options, plan: Plan | None, inputs: Sequence[Any], inherited: Sequence[int], is_exact: bool
+) -> Program:
+    """A program for inputs that the general one does not take, with as much of the plan as applies."""
+    source = observed(source, inputs, inherited) if IS_BODY in source.attrs else source
+    sample = Sample.of(source, inputs, inherited)
+    tuned = plan if plan and plan.time is not None else None
+    return _compile(prepare_for(source, sample, is_exact), sample.sizes, _unnumbered(options), tuned).program
+
+
+def build(catalog: Catalog, steps: Sequence[Routine]) -> Program:
+    graph, machine = catalog.graph, catalog.machine
+    if not all(COMPILED in step.layer.attrs for step in steps if isinstance(step, Control)):
+        _compile_bodies(catalog, steps, Options(machine.threads, machine.cpu.isa, catalog.routines), None)
+    inputs, outputs = ([(value, FIRST) for value in values] for values in (graph.inputs, graph.outputs))
+    program = assemble(steps, inputs, outputs, machine, graph.guards, graph.symbols)
+    declared = graph.attrs.get("declared", {})
+    given = zip(graph.attrs[INTERFACE], graph.inputs)
+    program.inputs = [info_of(inferred if value.shape is None else value) for value, inferred in given]
+    if graph.attrs[PINNED]:
+        program.outputs = [replace(info, shape=declared.get(info.name)) for info in program.outputs]
+    program.inputs = [_with_names(info, declared.get(info.name)) for info in program.inputs]
+    program.outputs = [_with_names(info, declared.get(info.name)) for info in program.outputs]
+    program.defaults = graph.defaults
+    return program
+
+
+def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
+    machine, described = catalog.machine, []
+    for step in steps:
+        bodies = step.layer.attrs.get(COMPILED, {})
+        described.append(replace(describe(catalog, step), bodies={r: b.plan for r, b in bodies.items() if b.plan}))
+    processor = f"{machine.cpu.model}/{machine.cpu.isa}"
+    return Plan(tuple(described), processor, machine.threads, dict(machine.sizes), catalog.graph.attrs[PINNED])
+
+
+def _compile_general(source: Graph, options: Options, plan: Plan | None, inherited: Mapping[str, int]) -> Compiled:
+    typical = {**inherited, **open_sizes(source, {})}
+    sizes = {name: (plan.sizes if plan else {}).get(name, size) for name, size in typical.items()}
+    graph = prepare(source, {name: sizes[name] for name in (plan.pinned if plan else ()) if name in sizes})
+    return _compile(graph, sizes, options, plan)
+
+
+def _compile(graph: Graph, sizes: Mapping[str, int], options: Options, plan: Plan | None) -> Compiled:
     catalog = Catalog(graph, Machine(host(options.isa), options.thread_count, sizes), options.routines)
-    if plan is None:
-        steps = select(catalog, lambda layer: estimated(catalog, layer)).steps
-        return build(catalog, steps), blank_plan(catalog, steps), notices
-    steps = follow(catalog, plan).steps
-    applied, wanted = blank_plan(catalog, steps), {_choice(step): step for step in plan.steps}
-    lost = sum(bool(step.numbers) and _choice(step) not in wanted for step in applied.steps)
-    if lost and not options.routines:
-        origin = "" if plan.processor == applied.processor else f", as it was tuned for {plan.processor}"
-        notices.append(f"{lost} of {len(steps)} steps use defaults instead of the plan{origin}; tune again")
-    if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):
-        applied = replace(plan, steps=tuple(wanted.get(_choice(step), step) for step in applied.steps))
-    return build(catalog, steps), replace(applied, fingerprint=plan.fingerprint), notices
+    steps = (follow(catalog, plan) if plan else select(catalog, lambda layer: estimated(catalog, layer))).steps
+    notices = _compile_bodies(catalog, steps, options, plan)
+    applied = blank_plan(catalog, steps)
+    if plan:
+        wanted = {_choice(step): step for step in plan.steps}
+        lost = sum(bool(step.numbers) and _choice(step) not in wanted for step in applied.steps)
+        if lost and not options.routines:
+            origin = "" if plan.processor == applied.processor else f", as it was tuned for {plan.processor}"
+            notices.append(f"{lost} of {len(steps)} steps use defaults instead of the plan{origin}; tune again")
+        if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):
+            kept = (replace(wanted.get(_choice(step), step), bodies=step.bodies) for step in applied.steps)
+            applied = replace(plan, steps=tuple(kept))
+        applied = replace(applied, fingerprint=plan.fingerprint)
+    return Compiled(build(catalog, steps), applied, notices)
+
+
+def _compile_bodies(catalog: Catalog, steps: Sequence[Routine], options: Options, plan: Plan | None) -> list[str]:
+    """A body that awaits its inputs' ranks, or is invalid for their shapes, is compiled when it is first called."""
+    wishes, notices, options = (
+        {step.values: step.bodies for step in plan.steps} if plan else {},
+        [],
+        _unnumbered(options),
+    )
+    for layer in (step.layer for step in steps if isinstance(step, Control)):
+        sources, _ = flow_of(layer).fit(layer, Unifier.of(catalog.graph))
+        layer.attrs[COMPILED] = {}
+        for role in bodies_of(layer):
+            source, program = sources[role], None
+            source.attrs[IS_BODY] = True
+            body_plan = wishes.get(tuple(value.name for value in layer.outputs), {}).get(role)
+            if not awaited(source):
+                with suppress(ModelError):
+                    program, body_plan, more = _compile_general(source, options, body_plan, catalog.machine.sizes)
+                    notices += more
+            layer.attrs[COMPILED][role] = Body(source, options, body_plan, program)
+    return notices
+
+
+def _unnumbered(options: Options) -> Options:
+    """Patterns with ``@`` count the layers of the main graph's general program."""
+    return replace(options, routines=[pattern for pattern in options.routines if "@" not in pattern])
 
 
 def follow(catalog: Catalog, plan: Plan) -> Selection:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from stretto.runtime.executable import Executable, Frame
-from stretto.signature import conform
 from stretto.tuning.catalog import Catalog
-from stretto.tuning.compiler import build
+from stretto.tuning.compiler import blank_plan, build
+from stretto.tuning.preparation import Sample
 from stretto.tuning.selection import Selection
+from stretto.tuning.trial import geometric_mean
 
-Feed = Mapping[str, Any]
 # Turns are short and many, since a shared machine changes its pace several times a second.
 TURNS, TURN_SECONDS, MOST_RUNS = 24, 0.015, 8
 LONGEST_CONTEST = 6.0
@@ -24,28 +24,32 @@ LONGEST_CONTEST = 6.0
 class Contender:
     def __init__(self, catalog: Catalog, selection: Selection) -> None:
         self.selection, self.program = selection, build(catalog, selection.steps)
+        self.plan = blank_plan(catalog, selection.steps)
         self._frame = Frame(Executable(self.program, catalog.machine.threads))
         self.error = math.inf
         self.stage_times: list[np.ndarray] = []
 
-    def run(self, feed: Feed) -> list[Any]:
-        return self._frame.run(conform(self.program.inputs, feed, self.program.defaults))
+    def run(self, sample: Sample) -> list[Any]:
+        return self._frame.run(sample.inputs, None, self._inherited(sample))
 
-    def check(self, expected: Sequence[tuple[Feed, Mapping[str, Any]]]) -> None:
-        """Set ``error``, from feeds and their reference outputs."""
+    def check(self, expected: Sequence[tuple[Sample, Mapping[str, Any]]]) -> None:
+        """Set ``error``, from samples and their reference outputs."""
         names = [info.name for info in self.program.outputs]
-        pairs = [(y, outputs[name]) for feed, outputs in expected for name, y in zip(names, self.run(feed))]
+        pairs = [(y, outputs[name]) for sample, outputs in expected for name, y in zip(names, self.run(sample))]
         self.error = max((relative_error(*pair) for pair in pairs), default=0.0)
 
-    def take_turn(self, feeds: Sequence[Feed]) -> None:
+    def take_turn(self, groups: Sequence[Sequence[Sample]]) -> None:
         """The first run is not counted: it displaces the rivals' weights. Inputs change, as they will in use."""
         stop = time.perf_counter() + TURN_SECONDS
-        self.run(feeds[-1])
+        self.run(groups[0][-1])
         for _ in range(MOST_RUNS):
-            feed = feeds[len(self.stage_times) % len(feeds)]
-            self.stage_times.append(self._frame.time(conform(self.program.inputs, feed, self.program.defaults)))
+            samples = [group[len(self.stage_times) % len(group)] for group in groups]
+            self.stage_times.append(geometric_mean([self._frame.time(s.inputs, self._inherited(s)) for s in samples]))
             if time.perf_counter() > stop:
                 break
+
+    def _inherited(self, sample: Sample) -> list[int]:
+        return [*sample.sizes.values()][: len(sample.sizes) - len(self.program.symbols)]
 
     @property
     def time(self) -> float:
@@ -56,15 +60,14 @@ class Contender:
         return np.bincount(steps, np.median(self.stage_times, axis=0), count).astype(float).tolist()
 
 
-def time_in_turns(rivals: Sequence[Contender], feeds: Sequence[Feed], deadline: float = math.inf) -> None:
-    """On the feeds that have the first one's shapes."""
-    alike = [feed for feed in feeds if all(np.shape(feed[name]) == np.shape(feeds[0][name]) for name in feed)]
+def time_in_turns(rivals: Sequence[Contender], groups: Sequence[Sequence[Sample]], deadline: float = math.inf) -> None:
+    """Each group holds samples of one size."""
     for rival in rivals:
         rival.stage_times = []
     stop = min(deadline, time.monotonic() + LONGEST_CONTEST)
     for _ in range(TURNS):
         for rival in rivals:
-            rival.take_turn(alike)
+            rival.take_turn(groups)
         if time.monotonic() > stop:
             break
 

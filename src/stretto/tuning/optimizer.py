@@ -9,18 +9,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from stretto import ops
 from stretto.errors import PlanError, PlanWarning
 from stretto.formats.onnx_reader import fingerprint
 from stretto.graph import Node
+from stretto.ops.evaluation import run_graph
 from stretto.passes.inference import inferred_copy
 from stretto.plan import Candidate, Plan
+from stretto.routines.control import COMPILED, Control
 from stretto.routines.routine import Routine
 from stretto.runtime import cache
 from stretto.runtime.program import Program
 from stretto.tuning.ceilings import measure_ceilings
-from stretto.tuning.compiler import blank_plan, follow
+from stretto.tuning.compiler import Body, blank_plan, follow
 from stretto.tuning.contender import Contender, time_in_turns
+from stretto.tuning.preparation import Sample, observed
 from stretto.tuning.profiler import Profiler
 from stretto.tuning.rehearsal import best_of, rehearse
 from stretto.tuning.search import greedy
@@ -70,25 +72,33 @@ class Optimizer:
         profiler.progress("Compiling the default plan", 0, 1)
         default = Contender(catalog, select(catalog, lambda layer: estimated(catalog, layer)))
         plan_seconds = 1.2 * (time.monotonic() - began) + 0.5  # To compile and time one more plan.
-        default.run(profiler.feeds[0])
+        default.run(profiler.samples[0])
         reference = inferred_copy(profiler.source)
-        samples = profiler.feeds[: CHECKED_SAMPLES if budget is None else 1]
-        expected = [(feed, ops.run_reference(reference, feed)) for feed in samples]
+        names = [value.name for value in reference.outputs]
+        samples = [*(group[0] for group in profiler.groups), *profiler.groups[0][1:]]
+        samples = samples[: CHECKED_SAMPLES if budget is None else 1]
+        expected = [(sample, dict(zip(names, run_graph(reference, *sample)))) for sample in samples]
         default.check(expected)
 
+        start = default
+        if self._tune_bodies(default, deadline):
+            start = Contender(catalog, default.selection)
+            start.check(expected)
         profiler.profile(deadline - plan_seconds)
         best = select(catalog, profiler.candidates, profiler.adapter_time)
         local = select(catalog, profiler.candidates, profiler.adapter_time, greedy)
-        mark, rivals = fingerprint(profiler.source), [default]
-        for rival in self._contenders(default, best, mark, deadline - 2 * plan_seconds):
+        mark, rivals = fingerprint(profiler.source), [*dict.fromkeys((default, start))]
+        for rival in self._contenders(start, best, mark, deadline - 2 * plan_seconds):
             rival.check(expected)
-            rivals += [] if rival is default else [rival]
+            rivals += [] if rival in rivals else [rival]
             if rival.error <= ALLOWED_ERROR:
                 break
         # An ill-conditioned model is inexact under any plan, and then only a clearly worse one is refused.
         limit = max(ALLOWED_ERROR, 2 * min(rival.error for rival in rivals))
-        time_in_turns(rivals, profiler.feeds, deadline)
-        winner = min((rival for rival in rivals if rival.error <= limit), key=lambda rival: rival.time)
+        time_in_turns(rivals, profiler.groups, deadline)
+        accurate = [rival for rival in rivals if rival.error <= limit]
+        # Tuned bodies have each beaten their defaults already.
+        winner = min(accurate, key=lambda rival: (rival is default is not start, rival.time))
         if winner.error > FLOAT32_ERROR:
             cause = "the model may be ill-conditioned, discontinuous or random"
             warnings.warn(f"every plan differs from the reference, by {winner.error:.1e}; {cause}", PlanWarning, 2)
@@ -97,6 +107,31 @@ class Optimizer:
             figures |= {"proven": best.proven, "search_gain": local.cost / best.cost if best.cost else 1.0}
         self._result = replace(self._plan_of(winner), fingerprint=mark, **figures), winner.program
         return self.plan
+
+    def _tune_bodies(self, default: Contender, deadline: float) -> bool:
+        """Tune the bodies of control flow on what they are given for the samples, and say whether there were any."""
+        layers = [step.layer for step in default.selection.steps if isinstance(step, Control)]
+        bodies = {(layer, role): body for layer in layers for role, body in layer.attrs[COMPILED].items()}
+        calls: dict[tuple[Node, str], list] = {}
+        for sample in self.profiler.samples if bodies else ():
+            for body in bodies.values():
+                body.calls = []
+            default.run(sample)
+            for key, body in bodies.items():
+                if body.calls:
+                    calls.setdefault(key, []).extend(body.calls)
+                body.calls = None
+        for done, ((layer, role), given) in enumerate(calls.items()):
+            body = bodies[layer, role]
+            source = observed(body.source, *given[0])
+            ranks = [[*map(_rank, inputs)] for inputs, _ in given]
+            samples = [Sample.of(source, *call) for call, rank in zip(given, ranks) if rank == ranks[0]]
+            share = max(0.0, deadline - time.monotonic()) / (len(calls) - done + 1)
+            options = replace(body.options, time_budget=None if share == math.inf else share)
+            with Optimizer(Profiler(source, options, samples, progress=self.profiler.progress)) as optimizer:
+                tuned = Body(body.source, body.options, optimizer.optimize(), optimizer.program)
+            layer.attrs[COMPILED] = layer.attrs[COMPILED] | {role: tuned}
+        return bool(calls)
 
     def _contenders(self, default: Contender, best: Selection, mark: str, deadline: float) -> Iterator[Contender]:
         """The fastest plan, then ever more cautious ones."""
@@ -107,7 +142,8 @@ class Optimizer:
             same = (rival for rival in known if [*map(identity, rival.selection.steps)] == wanted)
             return next(same, None) or Contender(catalog, selection)
 
-        key = cache.key_of("rehearsal", mark, profiler.machine, profiler.options.routines)
+        sizes = [group[0].sizes for group in profiler.groups]
+        key = cache.key_of("rehearsal", mark, profiler.machine, sizes, profiler.options.routines)
         if profiler.timings and (entry := cache.fetch(key)):
             best = follow(catalog, Plan.from_json(entry[0]))
         elif profiler.timings and time.monotonic() < deadline:
@@ -130,7 +166,7 @@ class Optimizer:
 
     def _plan_of(self, winner: Contender) -> Plan:
         profiler, routines = self.profiler, winner.selection.steps
-        ceilings, plan = measure_ceilings(profiler.machine), blank_plan(profiler.catalog, routines)
+        ceilings, plan = measure_ceilings(profiler.machine), winner.plan
         are_cold = len(winner.program.weights) > profiler.machine.cpu.l3 // 2
         steps = []
         for step, routine, seconds in zip(plan.steps, routines, winner.step_times()):
@@ -146,3 +182,7 @@ class Optimizer:
         if self._result is None:
             raise PlanError("there is no plan yet; call optimize() first")
         return self._result
+
+
+def _rank(item: Any) -> int | None:
+    return getattr(item, "ndim", None)

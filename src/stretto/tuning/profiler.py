@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from stretto import ops
 from stretto.codegen.cpu import host
 from stretto.formats.samples import load_samples
-from stretto.graph import Graph, Node, Value
+from stretto.graph import Graph, Node, Value, dims
+from stretto.ops.evaluation import trace_graph
 from stretto.options import Options
-from stretto.routines.naive import Naive
 from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine
 from stretto.runtime import cache
 from stretto.tuning.catalog import Catalog, Offer
-from stretto.tuning.compiler import covers, open_sizes, prepare, prepare_pinned, shapes_at
+from stretto.tuning.preparation import IS_BODY, Sample, broken_guards, prepare, prepare_for
 from stretto.tuning.selection import Priced, estimated, has_own
-from stretto.tuning.trial import Bench, Trial, race
+from stretto.tuning.trial import Bench, Trace, Trial, race
 
 Progress = Callable[[str, float, float], None]
 """Called with what is being done, how much work is done, and how much there is."""
@@ -29,6 +28,7 @@ Progress = Callable[[str, float, float], None]
 HOPELESS = 2.2  # A routine that is estimated at this many times the best is not timed.
 PROMISING = 1.25  # A routine whose first guess is slower than this many times the best is not refined.
 NEGLIGIBLE = 0.002  # Layers with less than this share of the estimated time keep their first guesses.
+MOST_SAMPLES = 16
 SMALL_CONSTANT = 16  # Constants up to this size, such as axes and scales, may shape a kernel.
 
 
@@ -49,9 +49,10 @@ class Profiler:
     ) -> None:
         self.source, self.options, self.started = graph, options or Options(), started
         self.progress: Progress = progress or (lambda *_: None)
-        self.graph, self.feeds = _fit(graph, load_samples(graph, samples, shapes, limit=8))
-        sizes = _sizes_of(graph, self.feeds[0])
-        self.machine = Machine(host(self.options.isa), self.options.thread_count, sizes)
+        self.graph, self.samples = _fit(graph, samples if IS_BODY in graph.attrs else _load(graph, samples, shapes))
+        self.groups = _representative(self.samples)
+        """The samples of the sizes at which candidates are timed, the middle size first."""
+        self.machine = Machine(host(self.options.isa), self.options.thread_count, self.groups[0][0].sizes)
         self.catalog = Catalog(self.graph, self.machine, self.options.routines)
         self.timings: dict[Node, list[Priced]] = {}
         """Every candidate that was timed, by the last layer that it computes."""
@@ -65,7 +66,7 @@ class Profiler:
         if self._is_late():
             return
         for layer in self.graph.nodes:
-            offers = [offer for offer in self.catalog.offers[layer] if offer.routine is not Naive]
+            offers = [offer for offer in self.catalog.offers[layer] if not offer.routine.runs_in_python]
             if layer not in self.timings and (keyed := {o: k for o in offers if (k := self._offer_key(o))}):
                 groups.setdefault(cache.key_of("timings", self._machine_key, *keyed.values()), []).append([*keyed])
         costs = {key: len(equal) * self._guess(equal[0][0].layers[-1]) for key, equal in groups.items()}
@@ -94,12 +95,12 @@ class Profiler:
 
     def cleanup(self) -> None:
         """Free the samples' intermediate values and the buffers used for timing."""
-        vars(self).pop("_arrays", None)
+        vars(self).pop("_traces", None)
         vars(self).pop("_bench", None)
 
     @functools.cached_property
-    def _arrays(self) -> dict[Value, np.ndarray]:
-        return ops.trace_reference(self.graph, self.feeds[0])
+    def _traces(self) -> list[Trace]:
+        return [Trace(trace_graph(self.graph, *sample), sample.sizes) for sample, *_ in self.groups]
 
     @functools.cached_property
     def _weight_bytes(self) -> int:
@@ -130,7 +131,7 @@ class Profiler:
         return result
 
     def _time_alone(self, routine: Routine) -> float:
-        trial = Trial(self._bench, routine, self._arrays)
+        trial = Trial(self._bench, routine, self._traces)
         race([trial], 0)
         return trial.time
 
@@ -141,7 +142,7 @@ class Profiler:
         for _, routine in sorted(entries, key=lambda entry: entry[1].busy_seconds()):
             guesses.setdefault(_role(routine), routine.busy_seconds())
         entries = [entry for entry in entries if entry[1].busy_seconds() <= HOPELESS * guesses[_role(entry[1])]]
-        owners = {Trial(self._bench, routine, self._arrays): offer for offer, routine in entries if not self._is_late()}
+        owners = {Trial(self._bench, routine, self._traces): offer for offer, routine in entries if not self._is_late()}
         if not owners:
             return []
         race(list(owners), 0.003)
@@ -174,7 +175,7 @@ class Profiler:
         for name, values in recipe.items():
             others = [offer.make({**best.routine.params, name: v}) for v in values if v != best.routine.params[name]]
             wanted = [routine for routine in others if routine and name != "layout"]
-            if rivals := [Trial(self._bench, routine, self._arrays) for routine in wanted if not self._is_late()]:
+            if rivals := [Trial(self._bench, routine, self._traces) for routine in wanted if not self._is_late()]:
                 race([best, *rivals], 0.01)
                 winner = min([best, *rivals], key=lambda trial: trial.time)
                 losers = [(routine, ratio * best.time / winner.time) for routine, ratio in losers]
@@ -188,7 +189,7 @@ class Profiler:
         """What an offer's times depend on, or None if it withdraws on seeing the data."""
         routine = offer.defaults()[0]
         try:
-            data = routine.data_key(self._arrays) if routine.depends_on_data else None
+            data = routine.data_key(self._traces[0].arrays) if routine.depends_on_data else None
         except Refusal:
             return None
         layers = [*map(self._layer_key, offer.layers)]
@@ -201,7 +202,7 @@ class Profiler:
     def _value_key(self, value: Value) -> tuple:
         content = value.constant
         is_small = content is not None and content.size <= SMALL_CONSTANT and content.ndim <= 1
-        sizes = [(str(size), self.machine.typical(size)) for size in value.dims]
+        sizes = [(str(size), [dims.evaluate(size, group[0].sizes) for group in self.groups]) for size in value.dims]
         return (
             str(value.dtype),
             sizes,
@@ -210,20 +211,36 @@ class Profiler:
         )
 
 
-def _fit(source: Graph, feeds: list[dict[str, np.ndarray]]) -> tuple[Graph, list[dict[str, np.ndarray]]]:
-    """The graph to tune, and the feeds that its program takes."""
-    graph = prepare(source)
-    if usable := [feed for feed in feeds if covers(graph, _sizes_of(source, feed))]:
+def _load(graph: Graph, samples: Any, shapes: Mapping[str, Sequence[int]] | None) -> list[Sample]:
+    feeds = load_samples(graph, samples, shapes, limit=MOST_SAMPLES)
+    return [Sample.of(graph, [feed[value.name] for value in graph.inputs]) for feed in feeds]
+
+
+def _fit(source: Graph, samples: list[Sample]) -> tuple[Graph, list[Sample]]:
+    """The graph to tune, and the samples that its program takes. Those with empty inputs are a last resort."""
+    graph, first = prepare(source), samples[0]
+    if all(broken_guards(graph, sample.sizes) for sample in samples):
+        graph = prepare_for(source, first)
+    usable = [sample for sample in samples if not broken_guards(graph, sample.sizes)]
+    if busy := [sample for sample in usable if _volume(sample) or not sample.sizes]:
+        return graph, busy
+    if IS_BODY in source.attrs or 0 not in first.sizes.values():
         return graph, usable
-    sizes = _sizes_of(source, feeds[0])
-    if 0 in sizes.values():  # Nothing can be timed on an empty sample.
-        least = shapes_at(source, {name: max(size, 1) for name, size in sizes.items()})
-        return _fit(source, load_samples(source, None, least))
-    return prepare_pinned(source, sizes), [feed for feed in feeds if _sizes_of(source, feed) == sizes]
+    least = {name: max(size, 1) for name, size in first.sizes.items()}
+    shapes = {x.name: [dims.evaluate(size, least) for size in x.dims] for x in source.inputs if x.is_sized}
+    return _fit(source, _load(source, None, shapes))
 
 
-def _sizes_of(graph: Graph, feed: Mapping[str, np.ndarray]) -> dict[str, int]:
-    return open_sizes(graph, {name: np.shape(array) for name, array in feed.items()})
+def _volume(sample: Sample) -> int:
+    return sum(array.size for array in sample.inputs if isinstance(array, np.ndarray))
+
+
+def _representative(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """Of the middle size, the smallest and the largest. A size that may be 0, as a cache's, only breaks ties."""
+    steady = [name for name in samples[0].sizes if all(sample.sizes[name] for sample in samples)]
+    ordered = sorted(samples, key=lambda sample: (math.prod(sample.sizes[name] for name in steady), _volume(sample)))
+    chosen = dict.fromkeys(tuple(ordered[index].sizes.values()) for index in (len(ordered) // 2, 0, -1))
+    return [[sample for sample in samples if tuple(sample.sizes.values()) == sizes] for sizes in chosen]
 
 
 def _role(routine: Routine) -> Hashable:

@@ -39,7 +39,7 @@ def rehearse(profiler: Profiler, default: Contender, deadline: float) -> list[Co
         if not seen.issuperset(map(identity, selection.steps)):
             rivals.append(Contender(profiler.catalog, selection))
             seen.update(map(identity, selection.steps))
-    time_in_turns(rivals, profiler.feeds, deadline)
+    time_in_turns(rivals, profiler.groups, deadline)
     return rivals
 
 

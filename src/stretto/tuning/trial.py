@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stretto import system
 from stretto.codegen.control import loop
@@ -43,28 +45,45 @@ class Bench:
             self._chill.run([weights if self._is_cold else weights[:1], self._filler])
 
 
+class Trace(NamedTuple):
+    """What every value holds for one sample, and the sample's sizes."""
+
+    arrays: Mapping[Value, np.ndarray]
+    sizes: Mapping[str, int]
+
+
 class Trial:
-    def __init__(self, bench: Bench, routine: Routine, arrays: Mapping[Value, np.ndarray]) -> None:
+    """With traces of several sizes, each sample is the geometric mean of their times, so that all count alike."""
+
+    def __init__(self, bench: Bench, routine: Routine, traces: Sequence[Trace]) -> None:
         self.routine, self._bench, machine = routine, bench, bench.machine
         feeds = [_Feed(value, layout, machine) for value, layout in routine.reads.items() if value.constant is None]
-        self._inputs = [feed.stored(arrays) for feed in feeds]
-        self._inputs.append(np.broadcast_to(np.uint8(0), tuple(max(1, n) for n in machine.sizes.values())))
-        inputs = [*(tensor for feed in feeds for tensor in feed.reads.items()), (Value("sizes"), FIRST)]
-        self._program = assemble([*feeds, routine], inputs, [], machine, symbols=list(machine.sizes))
+        self._calls = [([feed.stored(arrays) for feed in feeds], [*sizes.values()]) for arrays, sizes in traces]
+        inputs = [tensor for feed in feeds for tensor in feed.reads.items()]
+        self._program = assemble([*feeds, routine], inputs, [], machine, symbols=dict.fromkeys(machine.sizes))
         self._frame = Frame(Executable(self._program, machine.threads), bench.arena)
         self._own = np.array([stage.step == len(feeds) for stage in self._program.stages], bool)
-        self._frame.run(self._inputs)
+        for arrays, sizes in self._calls:
+            self._frame.run(arrays, None, sizes)
         bench.arena = self._frame.arena
         self.samples: list[float] = []
 
     def sample(self) -> None:
-        self._bench.chill(self._program.weights)
-        self.samples.append(float(self._frame.time(self._inputs)[self._own].sum()))
+        times = []
+        for call in self._calls:
+            self._bench.chill(self._program.weights)
+            times.append(self._frame.time(*call)[self._own].sum())
+        self.samples.append(float(geometric_mean(times)))
 
     @property
     def time(self) -> float:
         """Disturbances only ever add time, so a low quantile is steadier than the median."""
         return sorted(self.samples)[len(self.samples) // 4]
+
+
+def geometric_mean(times: ArrayLike) -> np.ndarray:
+    """Along the first axis."""
+    return np.prod(np.power(times, 1 / np.shape(times)[0]), axis=0)
 
 
 def race(trials: Sequence[Trial], seconds: float) -> None:

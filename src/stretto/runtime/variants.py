@@ -1,0 +1,55 @@
+"""A graph's general program, and the few more that unusual inputs need."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stretto.errors import ModelError
+from stretto.runtime.executable import Executable, ShapeNotCovered
+from stretto.runtime.program import Program
+
+MOST_SPECIAL = 4
+Specialize = Callable[[Sequence[Any], Sequence[int], bool], Program]
+"""Compiles a program for these inputs and inherited sizes: for exactly those sizes, or for as many more as it can."""
+
+
+class Variants:
+    """Runs inputs on the first program that takes them."""
+
+    def __init__(self, general: Program | None, threads: int, specialize: Specialize) -> None:
+        self._general = [] if general is None else [Executable(general, threads)]
+        self.executables = self._general
+        self._threads, self._specialize, self._compiling = threads, specialize, threading.Lock()
+
+    def run(
+        self, inputs: Sequence[Any], outputs: Sequence[Any] | None = None, inherited: Sequence[int] = ()
+    ) -> list[Any]:
+        for executable in (tried := self.executables):
+            try:
+                return executable.run(inputs, outputs, inherited)
+            except ShapeNotCovered:
+                continue
+        with self._compiling:
+            if self.executables is tried:
+                return self._run_new(inputs, outputs, inherited)
+        return self.run(inputs, outputs, inherited)
+
+    def reset(self) -> None:
+        for executable in self.executables:
+            for reset in executable.program.resets:
+                reset()
+
+    def _run_new(self, inputs: Sequence[Any], outputs: Sequence[Any] | None, inherited: Sequence[int]) -> list[Any]:
+        for is_exact in (False, True):
+            executable = Executable(self._specialize(inputs, inherited, is_exact), self._threads)
+            try:
+                results = executable.run(inputs, outputs, inherited)
+            except ShapeNotCovered as error:
+                cause = error
+                continue
+            special = [executable, *self.executables[len(self._general) :]]
+            self.executables = self._general + special[:MOST_SPECIAL]
+            return results
+        raise ModelError(f"the model's shapes contradict each other: {cause}")
