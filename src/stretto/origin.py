@@ -50,9 +50,10 @@ class Origin:
         if isinstance(self.source, Graph):
             return self.source
         fetch = self._hub.fetch_beside if self._hub else None
-        return read_onnx(load_source(self.path or self.source, self.edits, fetch))
+        return read_onnx(load_source(self.source, self.edits, fetch))
 
     def read_unchanged(self, digest: str | None, weight_digests: Digests) -> Graph:
+        self.source = self.path or self.source  # The working folder may have changed.
         graph = self.read()
         if self.digest() != digest or self.weight_digests(weight_digests) != weight_digests:
             raise ModelError(f"{self.path} has changed since it was loaded; load it again")

@@ -77,6 +77,8 @@ class Recorder:
             self._recording.feeds.mkdir(parents=True, exist_ok=True)
             if not (self._recording.folder / MANIFEST).exists():
                 self._keep_model(origin, loaded)
+            if others := [info.name for info in loaded.model.inputs if info.dtype is None]:
+                raise StrettoError(f"its input {others[0]!r} is not a tensor")
 
     def note(self, feed: Mapping[str, Any]) -> None:
         """Keep a feed that has run, if there are few of its size. Those of an earlier process are replaced."""

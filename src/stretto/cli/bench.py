@@ -16,6 +16,7 @@ from stretto.cli import arguments
 from stretto.cli.display import counted, duration, notify, say, show_table
 from stretto.cli.peers import PEERS, PeerError, PeerProcess, installed_peers
 from stretto.cli.stopwatch import Feed, time_calls
+from stretto.origin import Origin
 
 TURN_SECONDS = 0.5
 SETTLE_SECONDS = 0.1  # Lets the spinning threads of one engine go to sleep before the next is timed.
@@ -48,8 +49,9 @@ def bench(
     if not 0 < seconds < math.inf:
         raise stretto.OptionError(f"--seconds must be a positive number, not {seconds}")
     names = installed_peers(against or ())
-    feeds = _feeds(stretto.read(model), samples, shapes)
-    loaded = stretto.load(model, threads=threads, isa=isa, routines=routines)
+    origin = Origin(model)
+    feeds = _feeds(origin.read(), samples, shapes)
+    loaded = stretto.load(origin.source, threads=threads, isa=isa, routines=routines)
     outputs, threads = loaded.run(feeds[0]), loaded.options.thread_count
     timers: dict[str, Callable[[float], list[float]]] = {"stretto": partial(time_calls, loaded.run, feeds)}
     differences = {}
@@ -57,7 +59,7 @@ def bench(
         for name in names:
             peer = stack.enter_context(closing(PeerProcess(name)))
             try:
-                differences[name] = _difference(outputs, peer.load(model, threads, feeds))
+                differences[name] = _difference(outputs, peer.load(str(origin.path), threads, feeds))
                 timers[name] = peer.time_calls
             except PeerError as error:
                 if name == names[-1] and not differences:

@@ -11,6 +11,7 @@ from stretto.cli import arguments
 from stretto.cli.display import say, show_facts, show_table
 from stretto.cli.plans import saved_plan, target
 from stretto.graph import Graph, Value
+from stretto.origin import Origin
 from stretto.signature import format_shape
 
 
@@ -19,7 +20,8 @@ def inspect(
     layers: Annotated[bool, typer.Option("--layers", help="Also list the numbered layers after fusion.")] = False,
 ) -> None:
     """Show a model's inputs, outputs, operators and parameters."""
-    graph = stretto.read(model)
+    origin = Origin(model)
+    graph = origin.read()
     opsets = graph.attrs["source"].skeleton.opset_import
     values = {*(value for node in graph.nodes for value in node.reads), *graph.outputs}
     weights = [*(value.constant for value in values if value.constant is not None), *graph.defaults.values()]
@@ -30,7 +32,7 @@ def inspect(
             "Opset": ", ".join(f"{entry.domain} {entry.version}".strip() for entry in opsets),
             "Nodes": len(graph.nodes),
             "Parameters": f"{sum(w.size for w in weights):,} ({sum(w.nbytes for w in weights) / 2**20:.1f} MiB)",
-            "Plan": _plan_state(graph),
+            "Plan": _plan_state(origin, graph),
         }
     )
     for title, ends in (("Input", graph.inputs), ("Output", graph.outputs)):
@@ -43,9 +45,9 @@ def inspect(
         _show_layers(graph)
 
 
-def _plan_state(graph: Graph) -> str:
+def _plan_state(origin: Origin, graph: Graph) -> str:
     try:
-        plan = saved_plan(graph)
+        plan = saved_plan(origin, graph)
     except stretto.PlanError as error:
         return f"unusable: {error}"
     return f"tuned for {target(plan)}" if plan else "none"

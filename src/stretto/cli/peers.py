@@ -7,7 +7,6 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from stretto.cli.display import notify
@@ -23,7 +22,7 @@ class PeerError(StrettoError):
     """Another engine cannot run the model."""
 
 
-def _onnxruntime(model: Path, threads: int, feed: Feed) -> Runner:
+def _onnxruntime(model: str, threads: int, feed: Feed) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -32,7 +31,7 @@ def _onnxruntime(model: Path, threads: int, feed: Feed) -> Runner:
     return lambda feed: session.run(None, feed)
 
 
-def _openvino(model: Path, threads: int, feed: Feed) -> Runner:
+def _openvino(model: str, threads: int, feed: Feed) -> Runner:
     import openvino
 
     core = openvino.Core()
@@ -70,7 +69,7 @@ class PeerProcess:
         self._process.start()
         far_end.close()
 
-    def load(self, model: Path, threads: int, feeds: Sequence[Feed]) -> Sequence[Any]:
+    def load(self, model: str, threads: int, feeds: Sequence[Feed]) -> Sequence[Any]:
         """Returns the outputs for the first feed."""
         return self._ask((model, threads, feeds))
 

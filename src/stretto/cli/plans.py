@@ -1,18 +1,20 @@
 """Finding a model's saved plan, and summing a plan up."""
 
-from stretto import Graph, Plan, PlanError
+from stretto import Graph, Options, Plan, PlanError
 from stretto.cli.display import counted, duration, spans
+from stretto.origin import Origin
 from stretto.plan import METADATA_KEY
+from stretto.plan_store import find_plan
 
 
-def saved_plan(graph: Graph) -> Plan | None:
-    """The plan in a model's file, if it has one. One that no longer applies is a ``PlanError``."""
+def saved_plan(origin: Origin, graph: Graph) -> Plan | None:
+    """The plan stored for a model, else the one in its file. One that no longer applies is a ``PlanError``."""
     from stretto.formats.onnx_reader import fingerprint
 
-    if (text := graph.attrs["metadata"].get(METADATA_KEY)) is None:
-        return None
-    plan = Plan.from_json(text)
-    if plan.fingerprint and plan.fingerprint != fingerprint(graph):
+    plan = find_plan(digest, Options()) if (digest := origin.digest()) else None
+    if plan is None and (text := graph.attrs["metadata"].get(METADATA_KEY)) is not None:
+        plan = Plan.from_json(text)
+    if plan and plan.fingerprint and plan.fingerprint != fingerprint(graph):
         raise PlanError("the graph or its weights have changed since the plan was made")
     return plan
 

@@ -13,6 +13,7 @@ import stretto
 from stretto.cli import arguments
 from stretto.cli.display import add_row, console, new_table, say, show_facts, spans, unit_for
 from stretto.cli.plans import saved_plan, summary
+from stretto.origin import Origin
 from stretto.plan import Candidate, Plan, Step
 
 if TYPE_CHECKING:
@@ -33,12 +34,13 @@ def routines(
     routines: arguments.Routines = None,
 ) -> None:
     """Show the plan, and the other candidates for each layer."""
-    graph, plan = stretto.read(model), None
+    origin = Origin(model)
+    graph, plan = origin.read(), None
     if threads is None and isa is None and not routines:
         with suppress(stretto.PlanError):  # Loading reports it.
-            plan = saved_plan(graph)
+            plan = saved_plan(origin, graph)
     if plan is None or plan.time is None:
-        loaded = stretto.load(model, threads=threads, isa=isa, routines=routines)
+        loaded = stretto.load(origin.source, threads=threads, isa=isa, routines=routines)
         plan = loaded.plan
         if plan.time is None:
             _show_offers(plan, _catalog(graph, plan, loaded.options), candidates)

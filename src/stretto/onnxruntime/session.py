@@ -88,6 +88,8 @@ class InferenceSession:
         try:
             return [outputs[name] for name in output_names or self.__outputs]
         except KeyError as error:
+            if isinstance(output_names, str):
+                raise TypeError(f"output_names must be a list, as in [{output_names!r}]") from None
             known = ", ".join(map(repr, self.__outputs))
             raise errors.InvalidArgument(f"unknown output {error}; the model's outputs are {known}") from None
 
