@@ -63,7 +63,7 @@ def load_origin(
     if entry and entry[1]["weight_files"] == origin.weight_digests(entry[1]["weight_files"]):
         program, notes = entry
         graph_again = functools.partial(origin.read_unchanged, digest, notes["weight_files"])
-        model = Model(program, Plan.from_json(notes["plan"]), settings, graph_again)
+        model = Model(program, Plan.from_json(notes["plan"]), settings, graph_again, state=state)
     else:
         from stretto.formats.interface import interface_of
         from stretto.tuning.compiler import compile_graph
@@ -76,7 +76,7 @@ def load_origin(
             notes["interface"] = interface_of(graph.attrs["source"].skeleton)
             if digest == origin.digest():
                 store_program(key, program, notes)
-        model = Model(program, applied, settings, lambda: graph)
+        model = Model(program, applied, settings, lambda: graph, state=state)
     for notice in notes["notices"]:
         warnings.warn(notice, PlanWarning, stacklevel=3)
     return Loaded(model, digest, notes["weight_files"], notes["interface"])
@@ -102,4 +102,4 @@ def tune(
     graph = read(source)
     with Optimizer(Profiler(graph, settings, samples, shapes, progress, started)) as optimizer:
         plan = optimizer.optimize()
-        return Model(optimizer.program, plan, settings, lambda: graph)
+        return Model(optimizer.program, plan, settings, lambda: graph, state=state)

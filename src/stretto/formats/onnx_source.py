@@ -191,8 +191,7 @@ class _WeightFiles:
             raise ModelError(f"the model keeps weights in the file {location!r}; give its path so that it can be found")
         path = model_path.parent / location
         try:
-            # Model hubs link a model and its weights into one folder elsewhere.
-            if not any(map(path.resolve().is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))):
+            if not _lies_with(path, model_path):
                 raise ModelError(f"the weight file {location!r} lies outside the model's folder")
             if self._fetch:
                 self._fetch(location)
@@ -200,3 +199,12 @@ class _WeightFiles:
             return system.map_file(path).data if is_large else memoryview(path.read_bytes())
         except OSError as error:
             raise ModelError(f"cannot read the weight file {path}: {error.strerror}") from error
+
+
+def _lies_with(path: Path, model_path: Path) -> bool:
+    """Model hubs link a model and its weights into one folder elsewhere, whose entries may be links in their turn."""
+    if path.is_symlink() and model_path.is_symlink():
+        folders = {(link.parent / link.readlink()).parent.resolve() for link in (path, model_path)}
+        if len(folders) == 1:
+            return True
+    return any(map(path.resolve().is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent)))
