@@ -114,7 +114,8 @@ def _evaluator(node: Node, feed: dict[str, Any]) -> Any:
 
 
 def _opsets(node: Node) -> dict[str, int]:
-    return {"": NEWEST_OPSET, "ai.onnx.ml": onnx.defs.onnx_ml_opset_version(), node.domain: node.opset or NEWEST_OPSET}
+    newest = {"": NEWEST_OPSET, "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+    return newest | {node.domain: node.opset or newest.get(node.domain, 1)}
 
 
 def _input_names(node: Node) -> list[str]:
