@@ -14,6 +14,7 @@ from stretto.passes import (
     folding,
     idioms,
     indexing,
+    lookups,
     lowering,
     merging,
     recurrent,
@@ -81,6 +82,7 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     run("lowering", *_TIDY, *_LOWER, folding.common_subexpressions())
     run("recognition", *_TIDY, *_RECOGNIZE)
     run("folding into producers", *_TIDY, *_FOLD_BACKWARD)
+    run("looking up", *_TIDY, lookups.look_up_one_hot, lookups.compute_table)
     run("folding into readers", *_TIDY, affine.fold_into_readers)
     run("saving arithmetic", *_TIDY, *_SAVE_ARITHMETIC)
     run("moving means", *_TIDY, merging.average_before_widening, merging.merge_convolutions)
