@@ -20,7 +20,8 @@ from stretto.signature import format_shape
 from stretto.tuning.assembly import occupancy
 
 PINNED, INTERFACE, IS_BODY = "pinned", "interface", "is_body"
-TYPICAL_SIZE = 128  # Without samples, kernels are chosen for a batch of 1 and this for other open sizes.
+# Without samples, kernels are chosen for a batch of 1, this side for an image, and this size for anything else.
+TYPICAL_SIDE, TYPICAL_SIZE = 512, 128
 
 
 class Sample(NamedTuple):
@@ -77,11 +78,14 @@ def broken_guards(graph: Graph, sizes: Mapping[str, int]) -> list[Guard]:
 
 def open_sizes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """The value of each of the graph's own symbols, for inputs of these shapes."""
+
+    def typical(value: Value, axis: int) -> int:
+        shape = value.shape or ()
+        is_image = len(shape) == 4 and axis > 0 and sum(not isinstance(size, int) for size in shape[1:]) == 2
+        return 1 if axis == 0 and IS_BODY not in graph.attrs else TYPICAL_SIDE if is_image else TYPICAL_SIZE
+
     sources = ((name, graph.inputs[source[0]], source[1]) for name, source in graph.symbols.items() if source)
-    return {
-        name: shapes[x.name][axis] if x.name in shapes else TYPICAL_SIZE if axis or IS_BODY in graph.attrs else 1
-        for name, x, axis in sources
-    }
+    return {name: shapes[x.name][axis] if x.name in shapes else typical(x, axis) for name, x, axis in sources}
 
 
 def awaited(body: Graph) -> set[Value]:
