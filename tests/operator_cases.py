@@ -16,14 +16,14 @@ def recurrent(g, op, steps, batch, units, lengths=None, has_state=True, **option
     return g.op(op, *inputs, results=2 + (op == "LSTM"), hidden_size=units, **options)
 
 
-@case((1, 1, 32, "forward"), (3, 7, 19, "bidirectional"), (2, 101, 3, "reverse"))
+@case((1, 1, 64, "forward"), (3, 7, 19, "bidirectional"), (2, 101, 3, "reverse"))
 def lstm(g, steps, batch, units, direction):
     return recurrent(g, "LSTM", steps, batch, units, has_state=batch < 100, direction=direction)
 
 
 @case((0,), (1,))
 def gru(g, linear):
-    return recurrent(g, "GRU", 4, 3, 16, [4, 0, 2], direction="bidirectional", linear_before_reset=linear)
+    return recurrent(g, "GRU", 4, 3, 64 + linear, [4, 0, 2], direction="bidirectional", linear_before_reset=linear)
 
 
 @case()
@@ -39,7 +39,7 @@ def recurrent_options(g):
 @case(("constant",), ("edge",), ("reflect",), ("wrap",))
 def pad(g, mode):
     x, line = g.image(2, 3, 5, 19), g.tensor(2, 21, open_axes=(0, 1))
-    missing = g.ints(11)
+    missing = g.Mod(g.Sub(g.ints(160), g.Shape(line, start=1)), g.ints(16))
     return [
         g.Pad(x, g.ints(0, 0, 2, 3, 0, 0, 4, 18), g.feed(np.array(1.5, np.float32)), mode=mode),
         g.Pad(x, g.ints(0, 1, -1, 0, 1, 2, 1, 0), mode=mode),
@@ -141,3 +141,24 @@ def more_functions(g):
         g.Cast(g.Exp(double), to=TensorProto.FLOAT),
         g.Where(g.Less(x, within), g.feed(g.normal(37).astype(np.float16)), g.const(0.1, np.float16)),
     ]
+
+
+@case(
+    ("linear", "zeros", 0, 2),
+    ("nearest", "border", 1, 2),
+    ("cubic", "reflection", 0, 2),
+    ("linear", "reflection", 1, 3),
+)
+def grid_sample(g, mode, padding, is_aligned, rank):
+    x, grid = g.image(2, 19, *(3, 5, 4)[:rank]), g.tensor(2, *(3, 7, 1)[:rank], rank, open_axes=(0, 1))
+    return g.GridSample(x, grid, mode=mode, padding_mode=padding, align_corners=is_aligned)
+
+
+@case((0,), (1,))
+def cubic_resize(g, excludes):
+    return g.Resize(g.image(2, 5, 4, 6), "", g.const([1, 1, 2, 1.5]), mode="cubic", exclude_outside=excludes)
+
+
+@case()
+def volume_upsampling(g):
+    return g.ConvTranspose(g.image(1, 5, 2, 3, 2), g.weight(5, 6, 3, 2, 3), strides=[2, 2, 1], pads=[1, 0, 1] * 2)

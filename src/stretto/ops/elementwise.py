@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -127,3 +127,7 @@ def cast_like(x: Array, like: Array, *, node: Node) -> Array:
 
 
 ELEMENTWISE = frozenset(op for (_, op), entry in OPERATORS.items() if entry.backward is _like_output)
+
+Functions = Mapping[str, Any]
+"""The elementwise operators by name, for formulas that serve both NumPy's arrays and a kernel's vectors."""
+REFERENCES: Functions = {op: OPERATORS["", op].reference for op in ELEMENTWISE}

@@ -307,11 +307,11 @@ def _margins(pads: Sequence[Any], axes: Sequence[int], rank: int) -> list[tuple[
     return [given.get(axis, (0, 0)) for axis in range(rank)]
 
 
-def margins_of(node: Node) -> list[tuple[int, int]] | None:
-    """What a Pad adds before and after each axis, if that is constant."""
+def margins_of(node: Node) -> list[tuple[Dim, Dim]] | None:
+    """What a Pad adds before and after each axis, if that follows from the sizes of the graph's inputs."""
     rank = len(node.input(0).dims)
-    pads, axes = integers(node.input(1)), integers(node.optional(3), range(rank))
-    return None if pads is None or axes is None else _margins(pads, axes, rank)
+    pads, axes = content(node.input(1)), integers(node.optional(3), range(rank))
+    return None if pads is None or axes is None else _margins(pads.ravel().tolist(), axes, rank)
 
 
 def _pad_shape(node: Node, unifier: Unifier, x: Shape, *_: Shape | None) -> Shape:

@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from stretto.graph import Node, Shape
-from stretto.ops.elementwise import ELEMENTWISE
-from stretto.ops.registry import FUSED, OPERATORS, Array, operator
+from stretto.ops.elementwise import REFERENCES, Functions
+from stretto.ops.registry import FUSED, Array, operator
 from stretto.ops.schemas import defaults
 from stretto.ops.unifier import Unifier
 
-Functions = Mapping[str, Any]
-"""The elementwise operators, by name."""
 States = dict[str, Any]
 
 _USUAL_ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
@@ -30,7 +28,6 @@ _PARAMETERS: dict[str, dict[str, float]] = {
     "Elu": {"alpha": 1.0},
 }
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-_REFERENCES = {op: OPERATORS["", op].reference for op in ELEMENTWISE}
 
 
 @dataclass(frozen=True)
@@ -159,7 +156,7 @@ def _recur(
         states = dict.fromkeys(cell.states, np.zeros((batch, units), projected.dtype))
         states |= {name: given[direction] for name, given in zip(cell.states, initial) if given is not None}
         peeps = () if peepholes is None else peepholes[direction].reshape(3, units)
-        activations = cell.functions(direction, _REFERENCES)
+        activations = cell.functions(direction, REFERENCES)
         for step in range(steps)[:: -1 if is_reversed else 1]:
             for phase in cell.phases:
                 own = slice(phase.gates.start, phase.gates.stop)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stretto.graph import Dim, Expr, Node, Shape
+from stretto.ops.elementwise import REFERENCES, Functions
 from stretto.ops.registry import Array, operator
 from stretto.ops.unifier import Unifier, axes_of, integers
 
@@ -136,7 +138,7 @@ def resize(
             x = x.take(_ROUNDINGS[nearest_mode](at).astype(int), axis, mode="clip")
             continue
         places = np.floor(at).astype(int) + np.array([-1, 0, 1, 2] if mode == "cubic" else [0, 1])[:, None]
-        weights = _cubic(np.abs(places - at), cubic_coeff_a) if mode == "cubic" else 1 - np.abs(places - at)
+        weights = cubic(np.abs(places - at), cubic_coeff_a) if mode == "cubic" else 1 - np.abs(places - at)
         if exclude_outside:
             weights = weights * ((places >= 0) & (places < old))
             weights = weights / weights.sum(0)
@@ -145,6 +147,57 @@ def resize(
     return x
 
 
-def _cubic(distance: Array, a: float) -> Array:
+def cubic(distance: Any, a: float, where: Callable = np.where) -> Any:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return np.where(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
+    return where(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
+
+
+def grid_taps(at: Any, size: Any, attrs: Mapping[str, Any], table: Functions) -> list[tuple[Any, Any]]:
+    """The pixels that a GridSample reads along one axis, as floats, and their weights. Those outside count as zero."""
+    is_aligned, padding, last = attrs["align_corners"], attrs["padding_mode"], size - 1.0
+    at = (at + 1.0) * 0.5 * last if is_aligned else ((at + 1.0) * size - 1.0) * 0.5
+    if padding != "reflection":  # Further out nothing changes, and an infinity would spoil the weights.
+        at = table["Clip"](at, -3.0, size + 2.0)
+    if attrs["mode"] == "nearest":
+        taps = [(table["Round"](at), at * 0.0 + 1.0)]
+    else:
+        first = table["Floor"](at)
+        share = at - first
+        taps = [(first, 1.0 - share), (first + 1.0, share)]
+        if attrs["mode"] == "cubic":
+            taps = [(first + step, cubic(abs(share - step), -0.75, table["Where"])) for step in (-1.0, 0.0, 1.0, 2.0)]
+
+    def padded(place: Any) -> Any:
+        if padding == "reflection":
+            edge, span = (0.0, table["Where"](last > 0.0, last, size)) if is_aligned else (-0.5, size)
+            beyond = place - edge
+            place = abs(beyond - table["Round"](beyond / (2.0 * span)) * (2.0 * span)) + edge
+        return place if padding == "zeros" else table["Clip"](place, 0.0, last)
+
+    return [(padded(place), weight) for place, weight in taps]
+
+
+def _grid_shape(node: Node, unifier: Unifier, x: Shape, grid: Shape) -> Shape:
+    if node.attrs["mode"] not in ("nearest", "linear", "cubic"):
+        raise ValueError(f"there is no mode {node.attrs['mode']!r}")
+    if node.attrs["padding_mode"] not in ("zeros", "border", "reflection"):
+        raise ValueError(f"there is no padding mode {node.attrs['padding_mode']!r}")
+    unifier.same_shapes((len(grid), grid[-1]), (len(x), len(x) - 2))
+    return (unifier.same(x[0], grid[0]), x[1], *grid[1:-1])
+
+
+@operator("GridSample", _grid_shape)
+def grid_sample(x: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: int, node: Node) -> Any:
+    if x.dtype.kind != "f":
+        return NotImplemented
+    attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+    is_single = node.input(1).dtype == np.float32
+    coordinates = np.moveaxis(grid.astype(np.float32) if is_single else grid, -1, 0)[::-1]
+    axes = [grid_taps(at, at.dtype.type(size), attrs, REFERENCES) for at, size in zip(coordinates, x.shape[2:])]
+    image = np.arange(len(x)).reshape(-1, *[1] * len(axes))
+    total = np.zeros((*grid.shape[:-1], x.shape[1]), x.dtype)
+    for corner in itertools.product(*axes):
+        is_inside = np.all([(place >= 0) & (place < size) for (place, _), size in zip(corner, x.shape[2:])], axis=0)
+        pixels = np.moveaxis(x, 1, -1)[image, *(np.where(is_inside, place, 0).astype(int) for place, _ in corner)]
+        total += np.where(is_inside[..., None], pixels, 0) * np.prod([w for _, w in corner], axis=0)[..., None]
+    return np.moveaxis(total, -1, 1)

@@ -8,6 +8,7 @@ from stretto.routines.cpu import (  # noqa: F401
     elementwise,
     gather,
     gemm,
+    grid_sample,
     matmul,
     movement,
     normalization,

@@ -89,6 +89,7 @@ class Concat(Mover):
     name = "concat"
     ops = ("Concat",)
     pitched = True
+    takes_empty = True
 
     def init(self, params: Params) -> None:
         super().init(params)
@@ -103,7 +104,7 @@ class Concat(Mover):
         whole = forward.writes[y]
         for x, start in zip(self.layer.reads, self.starts):
             part, target = forward.reads[x], whole.view.slice(self.axis, start, x.dims[self.axis])
-            if part.buffer is not whole.buffer or not target.same_addresses(part.view):
+            if 0 not in x.dims and (part.buffer is not whole.buffer or not target.same_addresses(part.view)):
                 self.copy(forward, y, target, x, part.view)
 
 

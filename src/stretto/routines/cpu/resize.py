@@ -1,6 +1,9 @@
-"""Nearest and bilinear resizing of images, and spreading of channels over cells of pixels."""
+"""Nearest, bilinear and bicubic resizing of images, and spreading of channels over cells of pixels."""
 
 from __future__ import annotations
+
+import operator
+from functools import reduce
 
 import numpy as np
 
@@ -8,12 +11,14 @@ from stretto.codegen.control import loop, vectors
 from stretto.codegen.math import clamp
 from stretto.codegen.values import Index, Val, as_value, constant, fma, intrinsic, where
 from stretto.graph.dims import ceil_div, is_nonnegative
-from stretto.ops.resize import coordinate, scales
+from stretto.ops.resize import coordinate, cubic, scales
 from stretto.routines.cpu import functions
 from stretto.routines.cpu.lines import Band, LineRoutine, is_image
+from stretto.routines.cpu.rows import is_inside
 from stretto.routines.forward import Kernel
 from stretto.routines.routine import Recipe, register
 
+STEPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 ROUNDINGS = {
     "round_prefer_floor": ("ceil", -0.5),
     "round_prefer_ceil": ("floor", 0.5),
@@ -35,7 +40,7 @@ class Resize(Resampling):
 
     def params_recipe(self) -> Recipe | None:
         attrs, factors = self.layer.attrs, scales(self.layer)
-        if attrs["mode"] == "cubic" or attrs["antialias"] or attrs["coordinate_transformation_mode"].startswith("tf_c"):
+        if attrs["antialias"] or attrs["coordinate_transformation_mode"].startswith("tf_c"):
             return None
         is_spatial = (
             factors and {*factors[:2]} <= {1, None} and self.layer.input(0).dims[:2] == self.layer.output.dims[:2]
@@ -59,10 +64,11 @@ class Resize(Resampling):
 
     def reach(self, lines: int) -> int | None:
         old, new = self.layer.input(0).dims[2], self.layer.output.dims[2]
-        return lines + 2 if is_nonnegative(new - old) and ((scales(self.layer) or ())[2] or 1) >= 1 else None
+        margin = 4 if self.layer.attrs["mode"] == "cubic" else 2
+        return lines + margin if is_nonnegative(new - old) and ((scales(self.layer) or ())[2] or 1) >= 1 else None
 
-    def _neighbours(self, kernel: Kernel, axis: int, index: Index) -> tuple[list[Val], Val]:
-        """The one or two input positions that an output position reads, and the second one's share."""
+    def _neighbours(self, kernel: Kernel, axis: int, index: Index) -> tuple[list[Val], list[Val]]:
+        """The input positions that an output position reads, and their weights."""
         attrs, size = self.layer.attrs, kernel.size(self.layer.input(0).dims[axis])
         old, new, at = (as_value(n).to("float32") for n in (size, kernel.size(self.layer.output.dims[axis]), index))
         factor = (scales(self.layer) or ())[axis]
@@ -72,12 +78,22 @@ class Resize(Resampling):
         )
         rounding, shift = ROUNDINGS[attrs["nearest_mode"] if attrs["mode"] == "nearest" else "floor"]
         first = intrinsic(rounding, at + shift)
-        places = range(1 if attrs["mode"] == "nearest" else 2)
-        return [clamp(first.to("int64") + step, 0, size - 1) for step in places], at - first
+        share, steps = at - first, STEPS[attrs["mode"]]
+        places, weights = [first.to("int64") + step for step in steps], [1.0 - share, share]
+        if attrs["mode"] == "cubic":
+            weights = [cubic(abs(share - float(step)), attrs["cubic_coeff_a"], where) for step in steps]
+        if attrs["mode"] == "cubic" and attrs["exclude_outside"]:
+            weights = [where(is_inside([place], [size]), weight, 0.0) for place, weight in zip(places, weights)]
+            total = reduce(operator.add, weights)
+            weights = [weight / total for weight in weights]
+        return [clamp(place, 0, size - 1) for place in places], weights
 
 
-def _blend(values: list[Val], share: Val) -> Val:
-    return values[0] if len(values) == 1 else fma(values[1], share, values[0] * (1.0 - share))
+def _blend(values: list[Val], weights: list[Val]) -> Val:
+    total = values[0] * weights[0] if len(values) > 1 else values[0]
+    for value, weight in zip(values[1:], weights[1:]):
+        total = fma(value, weight, total)
+    return total
 
 
 @register

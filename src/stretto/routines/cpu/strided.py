@@ -10,7 +10,7 @@ from stretto.codegen.function import current
 from stretto.codegen.memory import Array
 from stretto.codegen.values import Index, Val, minimum, transpose
 from stretto.graph import Dim, Shape, Value, View
-from stretto.graph.dims import ceil_div, product
+from stretto.graph.dims import ceil_div, product, round_up
 from stretto.routines.cpu.rows import unravel
 from stretto.routines.forward import Forward, Kernel
 from stretto.routines.routine import Machine
@@ -39,11 +39,15 @@ def merge_axes(views: Sequence[View]) -> list[View]:
 
 
 class Runs:
-    """Cuts a shape into tasks of runs along its last axis. Each of its places stands for ``weight`` elements."""
+    """Cuts a shape into tasks of runs along its last axis, which start at a ``multiple``. Each of its places stands
+    for ``weight`` elements."""
 
-    def __init__(self, shape: Shape, machine: Machine, weight: Dim = 1) -> None:
+    def __init__(self, shape: Shape, machine: Machine, weight: Dim = 1, multiple: int = 1) -> None:
         *self.outer, self.width = shape
-        self.longest, self.rows = max(1, TASK_ELEMENTS // machine.typical(weight)), product(self.outer)
+        self.longest, self.rows = (
+            round_up(ceil_div(TASK_ELEMENTS, machine.typical(weight)), multiple),
+            product(self.outer),
+        )
         self.is_long = not isinstance(self.width, int) or self.width > self.longest
         self.band = max(1, self.longest // machine.typical(self.width))
         self.extents = ceil_div(self.rows, self.band), ceil_div(self.width, self.longest) if self.is_long else 1
