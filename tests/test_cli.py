@@ -20,6 +20,7 @@ from small_models import (
     save,
     unknown_operators,
 )
+from test_control import BRANCHES
 
 import stretto
 from stretto.cli import main
@@ -255,3 +256,12 @@ def test_names_stay_text(invoke, output_of):
     assert "[bold].onnx" in listing and listing.count(shown) == 2
     assert shown in output_of("run [bold].onnx wrong.npy")
     assert r"[red]\x1b.onnx" in invoke("inspect [red]\x1b.onnx")[2]
+
+
+def test_bodies_are_listed_under_their_step(output_of):
+    save(BRANCHES, "branches.onnx")
+    untuned = output_of("routines branches.onnx")
+    assert "in NumPy" in output_of("tune branches.onnx -o naive.onnx --time-budget 0 --routine cpu/naive")
+    output_of("tune branches.onnx -o tuned.onnx --time-budget 1")
+    for listing in (untuned, output_of("routines tuned.onnx"), output_of("inspect branches.onnx --layers")):
+        assert re.search(r"^( +)then_branch: *\n\1  Linear\+Tanh ", listing, re.MULTILINE), listing

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+INDENT = "  "  # For each level of control flow.
 PIPE_WIDTH = 1000  # A pipe gets unbroken lines, for the sake of grep.
 
 

@@ -1,16 +1,16 @@
 """``stretto inspect``."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 
 import stretto
 from stretto.cli import arguments
-from stretto.cli.display import say, show_facts, show_table
+from stretto.cli.display import INDENT, say, show_facts, show_table
 from stretto.cli.plans import saved_plan, target
-from stretto.graph import Graph, Value
+from stretto.graph import Graph, Node, Value
 from stretto.origin import Origin
 from stretto.signature import format_shape
 
@@ -23,14 +23,15 @@ def inspect(
     origin = Origin(model)
     graph = origin.read()
     opsets = graph.attrs["source"].skeleton.opset_import
-    values = {*(value for node in graph.nodes for value in node.reads), *graph.outputs}
+    nodes = [*_all_nodes(graph)]
+    values = {*(value for node in nodes for value in node.reads), *graph.outputs}
     weights = [*(value.constant for value in values if value.constant is not None), *graph.defaults.values()]
-    counts = Counter(f"{node.domain}.{node.op}".lstrip(".") for node in graph.nodes)
+    counts = Counter(f"{node.domain}.{node.op}".lstrip(".") for node in nodes)
     show_facts(
         {
             "Model": model,
             "Opset": ", ".join(f"{entry.domain} {entry.version}".strip() for entry in opsets),
-            "Nodes": len(graph.nodes),
+            "Nodes": len(nodes),
             "Parameters": f"{sum(w.size for w in weights):,} ({sum(w.nbytes for w in weights) / 2**20:.1f} MiB)",
             "Plan": _plan_state(origin, graph),
         }
@@ -42,7 +43,7 @@ def inspect(
     show_table(("Operator", "Count"), counts.most_common(), ["Count"])
     if layers:
         say()
-        _show_layers(graph)
+        show_table(("Layer", "Op", "Result", "Source nodes"), _layer_rows(graph), ["Layer"])
 
 
 def _plan_state(origin: Origin, graph: Graph) -> str:
@@ -62,12 +63,31 @@ def _shape(sizes: Sequence[Any] | None) -> str:
     return "?" if sizes is None else format_shape(sizes)
 
 
-def _show_layers(graph: Graph) -> None:
-    from stretto.tuning.compiler import prepare
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    from stretto.ops.bodies import bodies_of
+
+    for node in graph.nodes:
+        yield node
+        for body in bodies_of(node).values():
+            yield from _all_nodes(body)
+
+
+def _layer_rows(graph: Graph, depth: int = 0) -> Iterator[tuple]:
+    from stretto.ops.bodies import bodies_of
+    from stretto.ops.control import flow_of
+    from stretto.ops.unifier import Unifier
+    from stretto.tuning.preparation import awaited, prepare
     from stretto.tuning.selection import operators_of
 
-    rows = [
-        (number, "+".join(operators_of(layer)), [_shape(v.shape) for v in layer.outputs], ", ".join(layer.origins))
-        for number, layer in enumerate(prepare(graph).nodes)
-    ]
-    show_table(("Layer", "Op", "Result", "Source nodes"), rows, ["Layer"])
+    if not (depth and awaited(graph)):  # A body that waits to see its inputs cannot be fused yet.
+        graph = prepare(graph)
+    for number, layer in enumerate(graph.nodes):
+        operators, shapes = INDENT * depth + "+".join(operators_of(layer)), [_shape(v.shape) for v in layer.outputs]
+        yield "" if depth else number, operators, shapes, ", ".join(layer.origins)
+        bodies = flow_of(layer).fit(layer, Unifier.of(graph))[0] if bodies_of(layer) else {}
+        for role, body in bodies.items():
+            yield "", f"{INDENT * depth}{role}:"
+            try:
+                yield from [*_layer_rows(body, depth + 1)]
+            except stretto.ModelError as error:  # It matters only if the branch is taken.
+                yield "", f"{INDENT * (depth + 1)}invalid", "", str(error)

@@ -1,5 +1,7 @@
 """Finding a model's saved plan, and summing a plan up."""
 
+from dataclasses import replace
+
 from stretto import Graph, Options, Plan, PlanError
 from stretto.cli.display import counted, duration, spans
 from stretto.origin import Origin
@@ -32,11 +34,12 @@ def summary(plan: Plan) -> dict[str, str]:
         facts["Time after"] = duration(plan.time) + gain
     if plan.error is not None:
         facts["Error"] = f"{plan.error:.1e} relative to the reference"
-    facts["Steps"] = str(len(plan.steps))
+    facts["Steps"] = str(len([*plan.walk()]))
     if plan.time is not None:
         facts["Steps"] += f", {'' if plan.proven else 'not '}proven the best combination of the timed candidates"
-    if naive := [step for step in plan.steps if step.routine.endswith("/naive")]:
+    if naive := [step for step in plan.walk() if step.routine.endswith("/naive")]:
         operators = ", ".join(sorted({step.op for step in naive}))
-        numbers = spans(number for step in naive for number in step.numbers)
+        holders = [step for step in plan.steps if any(inner in naive for inner in replace(plan, steps=(step,)).walk())]
+        numbers = spans(number for step in holders for number in step.numbers)
         facts["Naive steps"] = f"{len(naive)} in NumPy: {operators} (layers {numbers})"
     return facts

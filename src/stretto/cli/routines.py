@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +11,7 @@ import typer
 
 import stretto
 from stretto.cli import arguments
-from stretto.cli.display import add_row, console, new_table, say, show_facts, spans, unit_for
+from stretto.cli.display import INDENT, add_row, console, new_table, say, show_facts, spans, unit_for
 from stretto.cli.plans import saved_plan, summary
 from stretto.origin import Origin
 from stretto.plan import Candidate, Plan, Step
@@ -57,9 +57,19 @@ class _Listing:
         self.table = new_table("Layer", "Op", *routine, *figures, figures=figures)
         self.op_width = OP_WIDTH if self.is_wide else max(1, console().width // 6)
 
-    def add_step(self, step: Step, *figures: str) -> None:
-        operators = [line.replace(" ", "") for line in textwrap.wrap(step.op.replace("+", " +"), self.op_width)]
-        add_row(self.table, [spans(step.numbers), operators, *self._routine(step.routine, step.params), *figures])
+    def add_step(self, step: Step, *figures: str, depth: int = 0) -> None:
+        lines = textwrap.wrap(step.op.replace("+", " +"), self.op_width)
+        operators = [INDENT * depth + line.replace(" ", "") for line in lines]
+        numbers = "" if depth else spans(step.numbers)  # Descriptors cannot select a body's layers by number.
+        add_row(self.table, [numbers, operators, *self._routine(step.routine, step.params), *figures])
+
+    def add_bodies(self, step: Step, add: Callable[[Step, int], None], depth: int = 0) -> None:
+        """Each body's role, then ``add(inner step, its depth)`` for its steps."""
+        for role, body in step.bodies.items():
+            add_row(self.table, ["", f"{INDENT * depth}{role}:"], "dim")
+            for inner in body.steps:
+                add(inner, depth + 1)
+                self.add_bodies(inner, add, depth + 1)
 
     def add_other(self, routine: str, covers: int, params: Mapping[str, Any], *figures: str) -> None:
         name = OTHER + routine + (f" ({covers} layers)" if covers > 1 else "")
@@ -79,17 +89,22 @@ class _Listing:
 
 
 def _show_timings(plan: Plan, in_full: bool) -> None:
-    unit, length = unit_for(max((step.time or 0 for step in plan.steps), default=0) / 10)
+    unit, length = unit_for(max((step.time or 0 for step in plan.walk()), default=0) / 10)
 
     def figure(seconds: float | None) -> str:
         return "" if seconds is None else f"{seconds / length:.{1 if unit == 'us' else 3}f}"
 
     listing = _Listing(("Time", "Floor", "Above"))
-    for step in plan.steps:
+
+    def add(step: Step, depth: int = 0) -> None:
         above = None if step.time is None or step.floor is None else max(0.0, step.time - step.floor)
-        listing.add_step(step, figure(step.time), figure(step.floor), figure(above))
+        listing.add_step(step, figure(step.time), figure(step.floor), figure(above), depth=depth)
         for other in step.candidates if in_full else _runners_up(step):
             listing.add_other(other.routine, other.covers, other.params if in_full else {}, figure(other.time))
+
+    for step in plan.steps:
+        add(step)
+        listing.add_bodies(step, add)
     listing.show(
         plan,
         f"Times are in {unit}. Floor is the least that arithmetic and memory traffic allow. Lines with a dash are "
@@ -110,9 +125,10 @@ def _catalog(graph: stretto.Graph, plan: Plan, options: stretto.Options) -> Cata
     from stretto.codegen.cpu import host
     from stretto.routines.routine import Machine
     from stretto.tuning.catalog import Catalog
-    from stretto.tuning.compiler import prepare
+    from stretto.tuning.preparation import prepare
 
-    return Catalog(prepare(graph), Machine(host(options.isa), plan.threads, plan.sizes), options.routines)
+    prepared = prepare(graph, {name: plan.sizes[name] for name in plan.pinned})
+    return Catalog(prepared, Machine(host(options.isa), plan.threads, plan.sizes), options.routines)
 
 
 def _show_offers(plan: Plan, catalog: Catalog, in_full: bool) -> None:
@@ -124,4 +140,5 @@ def _show_offers(plan: Plan, catalog: Catalog, in_full: bool) -> None:
             for name in dict.fromkeys(str(routine.descriptor) for routine in offer.defaults()):
                 if in_full or (name, len(offer.layers)) != (step.routine, len(step.numbers)):
                     listing.add_other(name, len(offer.layers), recipe)
+        listing.add_bodies(step, lambda inner, depth: listing.add_step(inner, depth=depth))
     listing.show(plan, "Nothing is timed for these settings. Lines with a dash are routines that tuning would try.")

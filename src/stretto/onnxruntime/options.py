@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import operator
 from collections.abc import Sequence
@@ -115,9 +116,8 @@ def translate(options: SessionOptions) -> tuple[Options, Edits]:
         raise errors.NotImplemented("enable_profiling is not supported; `stretto routines` shows each step's time")
     if str(options.optimized_model_filepath).endswith(".ort"):
         raise errors.NotImplemented(f"cannot write {options.optimized_model_filepath}: Stretto writes only ONNX")
-    threads, edits = options.intra_op_num_threads, options._edits
-    copy = Edits(dict(edits.named_sizes), dict(edits.denoted_sizes), dict(edits.initializers))
-    return Options(threads=threads if threads > 0 else None), copy
+    threads = options.intra_op_num_threads
+    return Options(threads=threads if threads > 0 else None), copy.deepcopy(options._edits)
 
 
 def _entry(entries: dict[str, str], key: str) -> str:
