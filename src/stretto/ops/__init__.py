@@ -1,10 +1,13 @@
 """What each operator means: its shape and type rule, and its NumPy reference."""
 
 from stretto.ops import (
+    classical,
     control,
     convolution,
     creation,
+    detection,
     elementwise,
+    frames,
     fused,
     indexing,
     linear,
@@ -15,7 +18,11 @@ from stretto.ops import (
     recurrent,
     reduction,
     resize,
+    sampling,
+    sequences,
     spread,
+    support_vectors,
+    trees,
     windows,
 )
 from stretto.ops.elementwise import ELEMENTWISE
@@ -23,11 +30,14 @@ from stretto.ops.evaluation import evaluate, run_reference, trace_reference
 
 __all__ = [
     "ELEMENTWISE",
+    "classical",
     "control",
     "convolution",
     "creation",
+    "detection",
     "elementwise",
     "evaluate",
+    "frames",
     "fused",
     "indexing",
     "linear",
@@ -39,7 +49,11 @@ __all__ = [
     "reduction",
     "resize",
     "run_reference",
+    "sampling",
+    "sequences",
     "spread",
+    "support_vectors",
     "trace_reference",
+    "trees",
     "windows",
 ]

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from stretto.graph import Expr, Node, Shape, dims
-from stretto.ops.registry import Array, declare, fixed_type, operator
-from stretto.ops.schemas import numpy_type
-from stretto.ops.unifier import Unifier, content, integers, same_shape
+from stretto.ops.registry import Array, fixed_type, operator
+from stretto.ops.unifier import Unifier, content, integers
 
 
 def _shape_shape(node: Node, unifier: Unifier, x: Shape | None) -> Shape:
@@ -66,12 +65,3 @@ def _range_shape(node: Node, unifier: Unifier, *_: Shape) -> Shape:
 @operator("Range", _range_shape)
 def range_(start: Array, limit: Array, step: Array) -> Array:
     return start.item() + np.arange(_count(start.item(), limit.item(), step.item())) * step.item()
-
-
-def _random_type(node: Node, types: list[Any]) -> Any:
-    return numpy_type(node.attrs["dtype"]) if "dtype" in node.attrs else types[0]
-
-
-for _op in ("RandomNormal", "RandomUniform"):
-    declare(_op, lambda node, unifier: tuple(node.attrs["shape"]), dtype=_random_type)
-    declare(f"{_op}Like", same_shape, dtype=_random_type)

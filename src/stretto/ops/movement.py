@@ -335,7 +335,7 @@ def pad(
     crop = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in margins)
     if mode != "constant":
         return np.pad(x[crop], np.maximum(margins, 0), mode)
-    filler = fill.reshape(()) if fill is not None and fill.size else 0
+    filler = fill.reshape(()) if fill is not None and fill.size else "" if x.dtype.hasobject else 0
     return np.pad(x, np.maximum(margins, 0), constant_values=filler)[crop]
 
 
