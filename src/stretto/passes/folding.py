@@ -10,6 +10,7 @@ import numpy as np
 
 from stretto.errors import StrettoError
 from stretto.graph import Node, Value
+from stretto.graph.dims import symbols_of
 from stretto.ops import evaluate
 from stretto.ops.fallback import CAPTURES
 from stretto.ops.registry import FUSED
@@ -26,7 +27,7 @@ def fold_constants(edit: Editor, node: Node) -> Sequence[Value] | None:
     arrays = {value: value.constant for value in node.reads if value.constant is not None}
     if not all(value.is_sized for value in node.outputs):
         infer_node(edit.graph, node)  # Earlier folding may have settled what the shape depends on.
-    if node.op == "Sizes" or len(arrays) < len(set(node.reads)) or not _is_pure(node):
+    if _reads_sizes(node) or len(arrays) < len(set(node.reads)) or not _is_pure(node):
         return None
     counts = (math.prod(s for s in value.shape or () if isinstance(s, int)) for value in node.outputs)
     if sum(counts) > max(_FREE_ELEMENTS, sum(array.size for array in arrays.values())):
@@ -63,6 +64,13 @@ def common_subexpressions() -> Rewrite:
         return None
 
     return merge_equal_nodes
+
+
+def _reads_sizes(node: Node) -> bool:
+    if node.op == "Strided":
+        view = node.attrs["view"]
+        return any(map(symbols_of, (*view.shape, *view.strides, view.offset)))
+    return node.op == "Sizes"
 
 
 def _is_pure(node: Node) -> bool:
