@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,9 @@ WORD = ir.IntType(64)
 class Function:
     """A native function from 64-bit words (integers or addresses) to a word, alone in its module."""
 
+    text: str
+    """Its LLVM assembly, once it is written."""
+
     def __init__(self, cpu: Cpu, arity: int) -> None:
         self.cpu = cpu
         self.module = ir.Module()
@@ -26,14 +30,20 @@ class Function:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        token = _current.set(self)
+        """The garbage collector waits until the instructions are dropped, or it would walk them again and again."""
+        token, collects = _current.set(self), gc.isenabled()
+        gc.disable()
         try:
             yield
+            self.prologue.branch(self.definition.blocks[1])
+            if not self.builder.block.is_terminated:
+                self.builder.ret(WORD(0))
+            self.text = str(self.module)
+            del self.module, self.definition, self.prologue, self.builder
         finally:
             _current.reset(token)
-        self.prologue.branch(self.definition.blocks[1])
-        if not self.builder.block.is_terminated:
-            self.builder.ret(WORD(0))
+            if collects:
+                gc.enable()
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:

@@ -23,11 +23,10 @@ _library_numbers = itertools.count()
 
 def compile_function(function: Function) -> bytes:
     """An object file. Equal layers give equal functions, which are compiled once."""
-    text = str(function.module)
-    key = function.cpu, xxhash.xxh3_128_digest(text.encode())
+    key = function.cpu, xxhash.xxh3_128_digest(function.text.encode())
     with _lock:
         if key not in _compiled:
-            _compiled[key] = _machine(function.cpu).emit_object(_optimized(text, function.cpu))
+            _compiled[key] = _machine(function.cpu).emit_object(_optimized(function.text, function.cpu))
             if len(_compiled) > REMEMBERED_FUNCTIONS:
                 _compiled.popitem(last=False)
         return _compiled[key]
@@ -35,7 +34,7 @@ def compile_function(function: Function) -> bytes:
 
 def assembly(function: Function) -> str:
     with _lock:
-        return _machine(function.cpu).emit_assembly(_optimized(str(function.module), function.cpu))
+        return _machine(function.cpu).emit_assembly(_optimized(function.text, function.cpu))
 
 
 class Linked:

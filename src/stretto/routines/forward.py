@@ -52,6 +52,7 @@ class Kernel:
                 operands, self.task, context = arguments()
                 self._object, self._context = Pointer.from_word(operands), Pointer.from_word(context)
             yield self
+        del self.task, self._object, self._context, self._sizes  # Each would keep all the instructions alive.
 
     def size(self, size: Dim) -> Index:
         """A size from the graph: an int if it is fixed, else its value in this call."""
