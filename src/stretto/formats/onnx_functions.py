@@ -6,6 +6,7 @@ import onnx
 import onnx.inliner
 
 from stretto.errors import ModelError
+from stretto.formats.expansions import EXPANSIONS
 from stretto.formats.onnx_source import all_nodes
 from stretto.ops.registry import OPERATORS
 from stretto.ops.schemas import schema_of
@@ -34,6 +35,6 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _composite_operators(model: onnx.ModelProto) -> set[tuple[str, str]]:
     opsets = {entry.domain: entry.version for entry in model.opset_import}
-    used = {(node.domain, node.op_type) for node in all_nodes(model.graph.node)} - OPERATORS.keys()
+    used = {(node.domain, node.op_type) for node in all_nodes(model.graph.node)} - OPERATORS.keys() - EXPANSIONS.keys()
     schemas = (schema_of(op, domain, opsets.get(domain)) for domain, op in used)
     return {(s.domain, s.name) for s in schemas if s and (s.has_function or s.has_context_dependent_function)}  # type: ignore[attr-defined]

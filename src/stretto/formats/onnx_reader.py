@@ -14,6 +14,7 @@ import onnx
 import xxhash
 
 from stretto.errors import ModelError
+from stretto.formats.expansions import EXPANSIONS, expand
 from stretto.formats.onnx_functions import inline_functions
 from stretto.formats.onnx_source import ModelSource, all_nodes, load_source, named_tensors, subgraphs, to_array
 from stretto.formats.onnx_upgrade import Upgrader, needs_inference
@@ -101,7 +102,7 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
 
 def _check_operators(graph: onnx.GraphProto, opsets: dict[str, int]) -> None:
     def is_known(domain: str, op: str) -> bool:
-        is_defined = (domain, op) in OPERATORS or schema_of(op, domain, opsets.get(domain)) is not None
+        is_defined = (domain, op) in OPERATORS | EXPANSIONS or schema_of(op, domain, opsets.get(domain)) is not None
         return is_defined and domain != FUSED and (domain, op) not in REFUSED
 
     used = {(_domain(node.domain), node.op_type) for node in all_nodes(graph.node)}
@@ -283,7 +284,8 @@ def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], o
     node_names = Names()
     read = {name for node in protos for name in (*node.input, *_captures(node))} | {info.name for info in proto.output}
     upgrader = Upgrader(opsets[""], value_names.fresh, read)
-    unifier = Unifier() if any(needs_inference(node.op_type, opsets[""]) for node in all_nodes(protos)) else None
+    used = {(_domain(node.domain), node.op_type) for node in all_nodes(protos)}
+    unifier = Unifier() if used & EXPANSIONS.keys() or any(needs_inference(op, opsets[""]) for _, op in used) else None
     for source in _in_order(protos, values):
         node = _node(source, node_names.fresh(source.name or source.op_type), values, value_names)
         _check_form(node, opsets.get(node.domain))
@@ -291,7 +293,10 @@ def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], o
             node.opset = opsets.get(node.domain, 1)
         if has_bodies := (node.domain, node.op) in FLOWS:
             _read_bodies(node, opsets)
-        for new in [node] if node.domain or has_bodies else upgrader.upgrade(node):
+        steps = expand(node, opsets[""], value_names.fresh, read, unifier) if unifier else None
+        if steps is None:
+            steps = [node] if node.domain or has_bodies else upgrader.upgrade(node)
+        for new in steps:
             new.name = node.name if new is node else node_names.fresh(new.name)
             new.origins = (new.name,)
             graph.nodes.append(new)
