@@ -46,6 +46,11 @@ def linear(g, rows, depth, columns):
     return g.linear(g.tensor(rows, depth), depth, columns)
 
 
+@case((1, "float16"), (10, "bfloat16"), (11, "float16"))
+def linear_with_short_weights(g, rows, dtype):
+    return g.MatMul(g.tensor(rows, 34), g.const(g.normal(34, 70).astype(dtype)))
+
+
 @case(("Gelu",), ("Relu",), ("HardSwish",))
 def linear_with_residual(g, activation):
     y = g.op(activation, g.linear(g.tensor(2, 9, 96, open_axes=(0, 1)), 96, 100))
@@ -177,6 +182,22 @@ def attention(g, queries, keys, depth, mask):
     scores = g.Mul(g.MatMul(g.Transpose(q, perm=[0, 2, 1, 3]), g.Transpose(k, perm=[0, 2, 3, 1])), g.const(0.25))
     weights = g.Softmax(g.Add(scores, g.input(*mask)) if mask else scores, axis=-1)
     return g.Transpose(g.MatMul(weights, g.Transpose(v, perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3])
+
+
+@case((2, 40, "Where"), (15, 300, "Add"), (5, 37, "weights"))
+def grouped_attention(g, queries, keys, form):
+    """Two heads share keys and values, and the keys from some point on are hidden from each query."""
+    q = g.feed(g.normal(1, 4, queries, 20), [1, 4, "queries" if g.is_open else queries, 20])
+    k, v = (g.tensor(1, 2, 1, keys, 20, open_axes=(3,)) for _ in range(2))
+    k, v = (g.Reshape(g.Expand(x, g.ints(2, 1, 1)), g.ints(1, 4, -1, 20)) for x in (k, v))
+    scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), g.const(0.25))
+    keep, lowest = np.arange(keys) < g.rng.integers(0, keys // 2, (queries, 1)), np.finfo(np.float32).min
+    sizes = ["queries", "d3"] if g.is_open else None
+    if form == "Add":
+        logits = g.Add(scores, g.feed(np.where(keep | (np.arange(keys) == 0), 0, lowest).astype(np.float32), sizes))
+    else:
+        logits = g.Where(g.feed(keep, sizes), scores, g.const(lowest))
+    return g.Softmax(logits) if form == "weights" else g.MatMul(g.Softmax(logits), v)
 
 
 @case()

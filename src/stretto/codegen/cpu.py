@@ -56,6 +56,10 @@ class Cpu:
         return self.model.startswith("znver")
 
     @property
+    def converts_float16(self) -> bool:
+        return "+f16c" in self.features
+
+    @property
     def has_masks(self) -> bool:
         """Whether loading or storing part of a vector costs no more than the whole."""
         return self.isa == "avx512"

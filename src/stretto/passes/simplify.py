@@ -52,6 +52,14 @@ def drop_same_shape(edit: Editor, node: Node) -> Value | None:
     return node.input(0) if is_sized(node) and node.input(0).dims == node.output.dims else None
 
 
+@rewrites("Concat")
+def drop_empty_parts(edit: Editor, node: Node) -> Value | None:
+    if not is_sized(node):
+        return None
+    parts = [part for part in node.reads if part.dims[node.attrs["axis"]] != 0]
+    return parts[0] if len(parts) == 1 else edit.clone(node, parts) if 1 < len(parts) < len(node.reads) else None
+
+
 @rewrites("Slice", "Transpose")
 def drop_same_view(edit: Editor, node: Node) -> Value | None:
     if not is_sized(node) or node.input(0).dims != node.output.dims:

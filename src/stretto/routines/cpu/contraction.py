@@ -14,6 +14,7 @@ from stretto.codegen.memory import Array, Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, constant, fma, minimum
 from stretto.graph import Dim
 from stretto.graph.dims import ceil_div, round_up
+from stretto.routines.cpu.halves import widened
 from stretto.routines.cpu.lookahead import Lookahead
 from stretto.routines.cpu.rows import Put
 
@@ -107,7 +108,8 @@ def pack_panels(weights: np.ndarray, tile: Tile, cpu: Cpu) -> np.ndarray:
     """
     *outer, depth, columns = weights.shape
     padded = round_up(columns, cpu.lanes // tile.fold)
-    packed, column_size = np.zeros(weights.size // columns * padded, np.float32), weights.size // columns
+    dtype = weights.dtype if weights.itemsize == 2 else np.float32
+    packed, column_size = np.zeros(weights.size // columns * padded, dtype), weights.size // columns
     for start in range(0, columns, tile.width(cpu)):
         stop = min(start + tile.width(cpu), padded)
         panel = packed[start * column_size : stop * column_size].reshape(*outer, -1, stop - start, tile.fold)
@@ -195,7 +197,7 @@ class Sums:
 
     def _weights(self, right: Array, k: int, columns: Index | None) -> list[Val]:
         starts = range(0, len(self.registers[0]) * self.lanes, self.lanes)
-        return [right.at(k, start).load(count=None if columns is None else columns - start) for start in starts]
+        return [widened(right.at(k, at).load(count=None if columns is None else columns - at)) for at in starts]
 
     def _broadcast(self, element: Pointer) -> Val:
         if self.fold == 1:

@@ -1,4 +1,4 @@
-"""Linear layers and convolutions of every kind as products with packed weights: plain, paired or sparse."""
+"""Linear layers and convolutions of every kind as products with packed weights: plain, paired, half or sparse."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ import numpy as np
 from stretto.codegen.control import loop
 from stretto.codegen.memory import Array
 from stretto.codegen.values import Index
-from stretto.graph import Node, Value
+from stretto.graph import Node, Value, dims
 from stretto.graph.dims import ceil_div
 from stretto.routines.cpu.blocked import Block, Blocked, Multiply
 from stretto.routines.cpu.contraction import LATENCY, Grid, ranked_tiles, store_tile
+from stretto.routines.cpu.halves import FEW_ROWS, halved, suits_halves
 from stretto.routines.cpu.lookahead import Lookahead, Region
 from stretto.routines.cpu.matrices import matrices_of
 from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
 from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
 from stretto.routines.cpu.rows import Rows, Sink, replaceable_extras
 from stretto.routines.cpu.sparse import DENSE, SparseProduct
-from stretto.routines.forward import Kernel
+from stretto.routines.forward import Forward, Kernel
 from stretto.routines.routine import Params, Recipe, Refusal, register
 
 
@@ -87,9 +88,23 @@ class Gemm(Blocked):
     def multiplying_cycles(self) -> float:
         return super().cycles()
 
+    def compile(self, forward: Forward) -> None:
+        super().compile(forward)
+        # Where only the call knows whether it has few rows, it runs one of two stages.
+        half = HalfGemm(self.layers, self.machine)
+        if not isinstance(self.rows, int) and self.name != half.name and (recipe := half.params_recipe()):
+            half.init({name: values[0] for name, values in recipe.items()})
+            half.compile(forward)
+            is_few = dims.minimum(dims.maximum(FEW_ROWS + 1 - self.rows, 0), 1)
+            forward.stages[-2].tasks *= 1 - is_few
+            forward.stages[-1].tasks *= is_few
+
+    def weights(self) -> np.ndarray:
+        return self.matrices.weights()
+
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
         blocking = Blocking(self.tile, self.rows, self.height, self.params["depth"])
-        product = self.product(kernel, self.matrices.weights(), self.matrices.bias(), blocking)
+        product = self.product(kernel, self.weights(), self.matrices.bias(), blocking)
         sink = Sink.of(kernel, self.layer, self.matrices.layout)
         left = self._left(kernel, product, block, number)
 
@@ -147,6 +162,27 @@ class PairedGemm(Gemm):
         is_large = self.depth >= 32 and self.depth * self.columns >= 4096 and self.layer.op != "ConvTranspose"
         tiles = paired_tiles(self.cpu, rows, self.depth, self.columns) if is_large else []
         return tiles if tiles and suits_pairing(self.matrices.w) else []
+
+
+@register
+class HalfGemm(Gemm):
+    """The plain product, with weights that lose nothing by being stored in 16 bits."""
+
+    name = "half"
+
+    def tiles(self, rows: int) -> list[str]:
+        fewest = dims.evaluate(self.rows, dict.fromkeys(dims.symbols_of(self.rows), 1))
+        suits = self.layer.op == "Linear" and fewest <= FEW_ROWS and suits_halves(self.matrices.w, self.cpu)
+        return super().tiles(rows) if suits else []
+
+    def weights(self) -> np.ndarray:
+        return np.asarray(halved(super().weights(), self.cpu))
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() // 2
+
+    def estimate(self) -> float | None:
+        return super().estimate() if isinstance(self.rows, int) else None
 
 
 @register

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
+
 from stretto.codegen.control import loop, repeat_while
 from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Pointer, Variable
@@ -15,21 +17,25 @@ from stretto.graph.dims import ceil_div
 
 HARMLESS_BURST = 6
 FRACTION = 1 << 16
-LEAD = 2048  # Floats by which prefetches must precede the loads of a stream, to hide the latency of memory.
+LEAD = 2048  # Elements by which prefetches must precede the loads of a stream, to hide the latency of memory.
 
 
 class Region(NamedTuple):
-    """Floats that will be needed soon. ``size`` may be a guess, since any address is safe to prefetch."""
+    """Elements that will be needed soon. ``size`` may be a guess, since any address is safe to prefetch."""
 
     start: Pointer
     size: float
+
+    @property
+    def bytes(self) -> float:
+        return self.size * np.dtype(self.start.dtype).itemsize
 
 
 class Lookahead:
     """Prefetches regions evenly, while ``work`` units of work are done: terms of tiles, say."""
 
     def __init__(self, regions: Sequence[Region], work: float) -> None:
-        self._streams = [(Variable(region.start.word()), 4 * region.size / work) for region in regions]
+        self._streams = [(Variable(region.start.word()), region.bytes / work) for region in regions]
 
     def prepare(self, work: float) -> None:
         """Called before the work that ``advance`` follows."""
@@ -71,7 +77,7 @@ class Trickle:
     """
 
     def __init__(self, region: Region, shares: int) -> None:
-        self._position, self._bytes = Variable(region.start.word()), math.ceil(4 * region.size / shares)
+        self._position, self._bytes = Variable(region.start.word()), math.ceil(region.bytes / shares)
         self._whole = Lookahead([region], shares)
 
     @contextmanager
