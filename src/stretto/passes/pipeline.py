@@ -19,6 +19,7 @@ from stretto.passes import (
     merging,
     recurrent,
     rows,
+    sequences,
     simplify,
     upsampling,
 )
@@ -28,6 +29,8 @@ from stretto.passes.inference import inferred_copy
 _TIDY = (
     folding.fold_sizes,
     folding.fold_constants,
+    sequences.pick_item,
+    sequences.concat_items,
     simplify.drop_identity,
     simplify.drop_dropout,
     simplify.drop_cast,
