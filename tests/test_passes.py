@@ -319,7 +319,26 @@ class TestAttention:
 
     def test_probabilities_that_are_an_output(self, g):
         weights = g.Softmax(g.MatMul(g.input(4, 4), g.input(4, 4)))
-        assert steps(g, g.MatMul(weights, g.input(4, 4)), weights) == "MatMul Softmax MatMul"
+        assert steps(g, g.MatMul(weights, g.input(4, 4)), weights) == "Strided FusedAttention Reshape MatMul"
+
+    def test_masks_and_caps_become_its_formula(self, g):
+        scores = g.MatMul(g.input(2, 3, 5, 4), g.Transpose(g.input(2, 3, 6, 4), perm=[0, 1, 3, 2]))
+        kept = g.Where(g.feed(g.normal(5, 6) > 0.5), g.Mul(g.Tanh(scores), g.const(3)), g.const(-4))
+        logits = g.Add(g.input(2, 1, 1, 6), g.Add(kept, g.input(3, 5, 6)))
+        assert steps(g, g.MatMul(g.Softmax(logits), g.input(2, 3, 6, 4))) == "FusedAttention"
+
+    @pytest.mark.parametrize("mask_shape", [(2, 1, 5, 5), (3, 5, 5)])
+    def test_heads_merged_with_the_batch(self, g, mask_shape):
+        q, k, v = (g.Reshape(g.Transpose(g.input(2, 5, 3, 4), perm=[0, 2, 1, 3]), g.ints(6, 5, 4)) for _ in range(3))
+        scores = g.Reshape(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), g.ints(2, 3, 5, 5))
+        logits = g.Reshape(g.Add(scores, g.input(*mask_shape)), g.ints(6, 5, 5))
+        assert (steps(g, g.MatMul(g.Softmax(logits), v)) == "FusedAttention Reshape") == (len(mask_shape) == 4)
+
+    def test_repeated_heads_are_not_copied(self, g):
+        cache = [g.Concat(g.input(2, 2, 3, 4), g.input(2, 2, 1, 4), axis=2) for _ in range(2)]
+        k, v = (g.Reshape(g.Expand(g.Unsqueeze(x, g.ints(2)), g.ints(3, 1, 1)), g.ints(2, 6, 4, 4)) for x in cache)
+        y = attention(g, g.input(2, 6, 1, 4), g.Transpose(k, perm=[0, 1, 3, 2]), v)
+        assert steps(g, y, *cache) == "Concat Concat FusedAttention"
 
 
 class TestElementwise:
@@ -354,6 +373,11 @@ class TestElementwise:
         graph = optimized(g, g.Relu(g.Sub(early, late)))
         assert summary(graph) == "Conv Conv[Sub Relu]"
         assert [value.name for value in graph.nodes[1].extras] == [early]
+
+    def test_epilogue_reaches_a_linear_on_flattened_rows(self, g):
+        x = g.input(2, 3, 4)
+        y = g.Gemm(g.Reshape(x, g.ints(-1, 4)), g.weight(4, 4), g.weight(4))
+        assert steps(g, g.Add(g.Reshape(y, g.ints(2, 3, 4)), x)) == "Linear[Add]"
 
     def test_epilogue_keeps_type_and_shape(self, g):
         positive = g.Greater(linear(g, g.input(1, 4), 4, 5), g.const(0))

@@ -36,6 +36,7 @@ _TIDY = (
     simplify.drop_cast,
     simplify.drop_neutral_operand,
     simplify.drop_same_shape,
+    simplify.drop_empty_parts,
     simplify.drop_same_view,
     simplify.drop_gather_of_everything,
     simplify.merge_reshapes,
@@ -61,9 +62,15 @@ _RECOGNIZE = (
     idioms.recognize_hard_swish,
     idioms.recognize_norm,
     attention.fuse_attention,
+    attention.share_repeated_heads,
     attention.absorb_head_transpose,
 )
-_FOLD_BACKWARD = (affine.fold_into_producer, affine.fold_into_norm, idioms.factor_out_shortcut)
+_FOLD_BACKWARD = (
+    affine.fold_into_producer,
+    affine.fold_into_norm,
+    idioms.factor_out_shortcut,
+    merging.reshape_before_linear,
+)
 _SAVE_ARITHMETIC = (merging.merge_linears, merging.merge_convolutions, rows.select_rows_earlier, simplify.extend_concat)
 
 
@@ -84,6 +91,7 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     # The order matters: folding a scale would hide an idiom, and a merged projection cannot lose its unused rows.
     run("lowering", *_TIDY, *_LOWER, folding.common_subexpressions())
     run("recognition", *_TIDY, *_RECOGNIZE)
+    run("recognition of attention weights", *_TIDY, attention.fuse_attention_weights, attention.share_repeated_heads)
     run("folding into producers", *_TIDY, *_FOLD_BACKWARD)
     run("looking up", *_TIDY, lookups.look_up_one_hot, lookups.compute_table)
     run("folding into readers", *_TIDY, affine.fold_into_readers)
