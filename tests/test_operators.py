@@ -11,9 +11,9 @@ import stretto
 NAMES = [name for name in CASES if hasattr(operator_cases, name.split("-")[0])]
 
 
-def run(g, outputs):
+def run(g, outputs, isa=None):
     model, feeds = g.finish(outputs)
-    return list(stretto.load(model).run(feeds).values())
+    return list(stretto.load(model, isa=isa).run(feeds).values())
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -58,7 +58,8 @@ def test_a_scatter_in_place_keeps_the_other_elements():
     np.testing.assert_array_equal(y, [*g.feeds["x0"][:2], [-1, -2, -3], g.feeds["x0"][3]])
 
 
-def test_float16_is_converted_exactly():
+@pytest.mark.parametrize("isa", [None, "generic"])
+def test_float16_is_converted_exactly(isa):
     g, halves = Builder("half", is_open=False), np.arange(2**16, dtype=np.uint16).view(np.float16)
     with np.errstate(all="ignore"):
         exact = halves.astype(np.float32)
@@ -66,7 +67,7 @@ def test_float16_is_converted_exactly():
         floats = np.concatenate(
             [exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9), np.float32([65520, 1e30])]
         )
-        wide, narrow = run(g, [g.Cast(g.feed(halves), to=1), g.Cast(g.feed(floats), to=10)])
+        wide, narrow = run(g, [g.Cast(g.feed(halves), to=1), g.Cast(g.feed(floats), to=10)], isa)
         np.testing.assert_array_equal(wide, exact, strict=True)
         np.testing.assert_array_equal(narrow, floats.astype(np.float16), strict=True)
 

@@ -170,6 +170,8 @@ CHEAP: dict[str, Callable[..., Val]] = {
 COSTLY: dict[str, Callable[..., Val]] = {
     "Exp": exp,
     "Log": log,
+    "Expm1": expm1,
+    "Log1p": lambda x: where(x.equals(-1.0) | x.equals(math.inf), x * math.inf, log1p(x)),
     "Erf": erf,
     "Tanh": tanh,
     "Sigmoid": sigmoid,

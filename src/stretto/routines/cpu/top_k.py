@@ -10,8 +10,8 @@ import numpy as np
 from stretto.codegen.control import either, finish, loop, only_if, repeat_while, vectors, when
 from stretto.codegen.hardware import lowest_bit
 from stretto.codegen.memory import Array, Pointer, Variable
-from stretto.codegen.values import Index, Val, as_value, first_lanes, maximum, minimum, where
-from stretto.graph.dims import ceil_div, product
+from stretto.codegen.values import Index, Val, as_value, constant, first_lanes, maximum, minimum, where
+from stretto.graph.dims import ceil_div, product, round_up
 from stretto.routines.cpu.functions import NATIVE_TYPES, computable, is_nan
 from stretto.routines.cpu.sweep import Positions, Sweep
 from stretto.routines.forward import Forward, Kernel
@@ -19,6 +19,7 @@ from stretto.routines.layout import FIRST
 from stretto.routines.routine import Params, Recipe, Routine, register
 
 TASK_CYCLES = 6000
+GROUPS_PER_RESULT = 4
 LOW_HALF = 2**32 - 1
 
 Entry = Sequence[Val]
@@ -39,7 +40,7 @@ class TopK(Routine):
         x = self.layer.input(0)
         self.declare([x], FIRST)
         self.rows, self.length, self.k = product(x.dims[:-1]), x.dims[-1], self.layer.output.dims[-1]
-        self.words = 1 if np.dtype(x.dtype).itemsize <= 4 else 2
+        self.words, self.key_type = (1, "int32") if np.dtype(x.dtype).itemsize <= 4 else (2, "int64")
 
     def row_cycles(self, length: int, k: int) -> float:
         raise NotImplementedError
@@ -71,7 +72,7 @@ class TopK(Routine):
 
     def key(self, x: Val) -> Val:
         """A signed integer that is larger for the element that comes first."""
-        x, dtype = computable(x), "int32" if self.words == 1 else "int64"
+        x, dtype = computable(x), self.key_type
         most = int(np.iinfo(dtype).max)
         if x.is_float:
             size = x.bits_as(dtype) & most
@@ -113,15 +114,46 @@ class Passes(TopK):
 
 @register
 class Heap(TopK):
-    """A heap holds the best entries so far, with the worst on top. Whole vectors that cannot beat it are skipped."""
+    """A heap holds the best entries so far, with the worst on top. Whole vectors that cannot beat it are skipped.
+
+    With ``floor``, a first pass finds a key that k elements reach and few others do, so that the heap sees only those.
+    """
 
     name = "top_k_heap"
 
+    def params_recipe(self) -> Recipe | None:
+        length, k = (self.machine.typical(value.dims[-1]) for value in (self.layer.input(0), self.layer.output))
+        floors = sorted((0, 1), key=lambda floor: self._row_cycles(length, k, floor))
+        return None if super().params_recipe() is None else {"floor": floors}
+
     def row_cycles(self, length: int, k: int) -> float:
-        return 3 * length / self.cpu.lanes + k * (2 + math.log(max(length / k, 1))) * (20 + 8 * math.log2(k))
+        return self._row_cycles(length, k, self.params["floor"])
+
+    def _row_cycles(self, length: int, k: int, floor: int) -> float:
+        sinkings = k * (2.2 if floor else 1.2 + math.log(max(length / k, 1)))
+        vectors_read = ((1 + floor) * length + floor * 8 * GROUPS_PER_RESULT * k) / self.cpu.lanes
+        return 3 * vectors_read + 600 * floor + sinkings * (20 + 8 * math.log2(k))
+
+    def _floor(self, kernel: Kernel, row: Pointer) -> Val:
+        """The k-th largest of the best keys of some groups of elements, found bit by bit."""
+        dtype, count = self.key_type, round_up(GROUPS_PER_RESULT * self.k, self.cpu.lanes)
+        (length, k, groups), least = kernel.sizes((self.length, self.k, count)), int(np.iinfo(dtype).min)
+        peaks, floor = kernel.scratch(count, dtype), Variable(constant(least, dtype))
+        for start in loop(0, groups, self.cpu.lanes):
+            (peaks + start).store(floor.value.splat(self.cpu.lanes))
+        for first in loop(0, length, groups):
+            for start, used in vectors(minimum(length - first, groups)):
+                keys = self.key((row + (first + start)).load(count=used))
+                (peaks + start).store(maximum(keys, (peaks + start).load()), used)
+        for done in loop(bits := 32 * self.words):
+            raised = floor.value + (as_value(1) << (bits - 1 - done)).to(dtype)
+            reached = Sweep(groups).total(lambda peak: (peak >= raised).to(dtype), Array(peaks, [1]), dtype=dtype)
+            floor.value = where(reached.to("int64") >= k, raised, floor.value)
+        return floor.value
 
     def select(self, kernel: Kernel, row: Pointer, put: Put) -> None:
         length, k = kernel.sizes((self.length, self.k))
+        floor = self._floor(kernel, row) if self.params["floor"] else None
         heap = _Heap(kernel.scratch((self.k + 1) * self.words, "int64"), self.words)
         for filled in loop(k):  # From the leaves up.
             at = as_value(k - 1 - filled)
@@ -129,7 +161,8 @@ class Heap(TopK):
         for start, count in vectors(length - k):
             worst = heap[0][0] >> 32 * (2 - self.words)
             keys = self.key((row + (k + start)).load(count=count))
-            hits = Variable(((keys > worst.to(keys.dtype)) & first_lanes(count, keys.lanes)).lane_bits())
+            is_better = (keys > worst.to(keys.dtype)) & first_lanes(count, keys.lanes)
+            hits = Variable((is_better if floor is None else is_better & (keys >= floor)).lane_bits())
             with repeat_while(lambda: hits.value.differs(0)):
                 at = k + start + lowest_bit(hits.value)
                 hits.value &= hits.value - 1
