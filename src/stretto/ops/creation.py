@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from stretto.graph import Expr, Node, Shape, dims
+from stretto.ops.fractions import whole_numbers
 from stretto.ops.registry import Array, fixed_type, operator
-from stretto.ops.unifier import Unifier, content, integers
+from stretto.ops.unifier import Unifier, content
 
 
 def _shape_shape(node: Node, unifier: Unifier, x: Shape | None) -> Shape:
@@ -52,7 +53,9 @@ def _range_shape(node: Node, unifier: Unifier, *_: Shape) -> Shape:
     known = [elements.item() for value in node.inputs if (elements := content(value)) is not None]
     if len(known) == 3 and not any(isinstance(number, Expr) for number in known):
         return (_count(*known),)
-    if len(known) < 3 or not (steps := integers(node.input(2))) or steps == (0,):
+    if node.input(0).dtype in (np.float32, np.float64):
+        known = [numbers.item() for value in node.reads if (numbers := whole_numbers(value, unifier)) is not None]
+    if len(known) < 3 or isinstance(known[2], Expr) or known[2] == 0:
         return unifier.unknowns(1)
     start, limit, step = known
     count = dims.ceil_div(limit - start if step > 0 else start - limit, abs(step))

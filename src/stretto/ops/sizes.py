@@ -12,10 +12,9 @@ import numpy as np
 from stretto.errors import InputError
 from stretto.graph import Dim, Expr, Node, dims
 from stretto.ops.evaluation import evaluate
+from stretto.ops.fractions import MOST_ELEMENTS, truncated
 from stretto.ops.registry import find
 from stretto.ops.unifier import Unifier, content, integers
-
-MOST_ELEMENTS = 64  # Ample for shapes and pads, and too few to compute real data at import.
 
 
 def propagate_sizes(node: Node, unifier: Unifier) -> None:
@@ -47,6 +46,8 @@ def _compute(node: Node, unifier: Unifier) -> list[Any] | None:
         if node.op == "Shape":
             return [shape[node.attrs["start"] : node.attrs.get("end")]]
         return [None if None in shape else dims.product(size for size in shape if size is not None)]
+    if node.op == "Cast" and node.output.dtype in (np.int32, np.int64) and content(node.input(0)) is None:
+        return [truncated(node.input(0), unifier)]
     known = {value: elements for value in node.reads if (elements := content(value)) is not None}
     if len(known) < len(set(node.reads)):
         return None
