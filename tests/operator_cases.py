@@ -143,6 +143,19 @@ def more_functions(g):
     ]
 
 
+EQUATIONS = "bik,bjk->bij k...,ik->i... ii->i bii ij,ij->i i,j bik,kj,bj->ib ...k,...jk->j... Bk,1k->"
+
+
+@case()
+def einsum(g):
+    def operand(term):
+        sizes = [{"b": 2, "B": 2, "i": 5, "j": 5, "k": 7, ".": 3, "1": 1}[label] for label in term.replace("...", ".")]
+        return g.weight(*sizes) if term == "kj" else g.tensor(*sizes, open_axes=[0] * term.startswith(("b", "B")))
+
+    equations = [(text.replace("1", "B"), text.split("-")[0].split(",")) for text in EQUATIONS.split()]
+    return [g.Einsum(*map(operand, terms), equation=equation) for equation, terms in equations]
+
+
 @case(
     ("linear", "zeros", 0, 2),
     ("nearest", "border", 1, 2),
@@ -157,6 +170,13 @@ def grid_sample(g, mode, padding, is_aligned, rank):
 @case((0,), (1,))
 def cubic_resize(g, excludes):
     return g.Resize(g.image(2, 5, 4, 6), "", g.const([1, 1, 2, 1.5]), mode="cubic", exclude_outside=excludes)
+
+
+@case(("MaxPool",), ("AveragePool",))
+def volume_pool(g, op):
+    return g.op(
+        op, g.image(2, 5, 6, 5, 7), kernel_shape=[3, 2, 3], strides=[2, 1, 2], pads=[1, 0, 1, 0, 1, 1], ceil_mode=1
+    )
 
 
 @case()

@@ -10,6 +10,7 @@ from stretto.graph.verify import verify
 from stretto.passes import (
     affine,
     attention,
+    einsum,
     elementwise,
     folding,
     idioms,
@@ -54,7 +55,9 @@ _LOWER = (
     lowering.lower_variadic,
     lowering.lower_cast_like,
     lowering.absorb_zero_padding,
+    lowering.separate_volume_pool,
     recurrent.lower_recurrent,
+    einsum.lower_einsum,
     *indexing.LOWERINGS,
 )
 _RECOGNIZE = (
