@@ -58,6 +58,21 @@ def test_a_scatter_in_place_keeps_the_other_elements():
     np.testing.assert_array_equal(y, [*g.feeds["x0"][:2], [-1, -2, -3], g.feeds["x0"][3]])
 
 
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("op", ["ScatterElements", "ScatterND"])
+def test_a_scatter_of_nothing_copies(op, is_open):
+    g = Builder("nothing", is_open)
+    indices, updates = operator_cases.whole_numbers(g, 0, 1), g.tensor(0, 3 if op == "ScatterND" else 1)
+    np.testing.assert_array_equal(*run(g, [g.op(op, g.input(4, 3), indices, updates)]), g.feeds["x2"])
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_margins_may_be_wider_than_the_axis(mode):
+    g = Builder("wide", is_open=True)
+    (y,) = run(g, [g.Pad(g.tensor(1, 3, open_axes=(0, 1)), g.ints(2, 11, 3, 14), mode=mode)])
+    np.testing.assert_array_equal(y, np.pad(g.feeds["x0"], [(2, 3), (11, 14)], mode))
+
+
 @pytest.mark.parametrize("isa", [None, "generic"])
 def test_float16_is_converted_exactly(isa):
     g, halves = Builder("half", is_open=False), np.arange(2**16, dtype=np.uint16).view(np.float16)

@@ -96,11 +96,14 @@ class Scatter(Indexing):
 
     name = "scatter"
     ops = ("ScatterElements", "ScatterND")
+    takes_empty = True
 
     def params_recipe(self) -> Recipe | None:
         known = ("none",) if self.layer.output.dtype == "bool" else ("none", "add", "mul", "max", "min")
         is_known = self.layer.attrs["reduction"] in known
-        has_depth = self.layer.op != "ScatterND" or isinstance(self.layer.input(1).dims[-1], int)
+        has_depth = self.layer.op != "ScatterND" or self.layer.input(1).dims[-1] in range(
+            1, 1 + len(self.layer.output.dims)
+        )
         return super().params_recipe() if is_known and has_depth else None
 
     def init(self, params: Params) -> None:

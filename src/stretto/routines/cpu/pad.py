@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from stretto.codegen.control import either, finish, loop, vectors, when
 from stretto.codegen.function import current
 from stretto.codegen.math import clamp
-from stretto.codegen.memory import Array, Pointer
+from stretto.codegen.memory import Array, Pointer, Variable
 from stretto.codegen.values import Index, Val, as_value, constant, maximum, minimum, where
 from stretto.graph import dims
 from stretto.graph.dims import ceil_div, product
@@ -82,11 +80,13 @@ def _fill(target: Pointer, value: Val, length: Index) -> None:
         (target + start).store(value.splat(current().cpu.lanes), count)
 
 
-def _repeated(mode: str, at: Any, size: Index) -> Index:
+def _repeated(mode: str, at: Index, size: Index) -> Index:
     """The element that stands at a position, which may lie outside the axis."""
+    place = as_value(at)
     if mode == "edge":
-        return clamp(as_value(at), 0, size - 1)
-    if mode == "wrap":
-        return where(at < 0, size - 1 - (abs(at) - 1) % size, abs(at) % size)
-    period = maximum(2 * size - 2, 1)
-    return minimum(phase := abs(at) % period, period - phase)
+        return clamp(place, 0, size - 1)
+    period = size if mode == "wrap" else maximum(2 * size - 2, 1)
+    phase = Variable(where(place < 0, place + period, where(place < period, place, place - period)))
+    with when(~is_inside([phase.value], [period]), likely=False):  # Only margins wider than the axis take a division.
+        phase.value = where(place < 0, period - 1 - (-place - 1) % period, place % period)
+    return phase.value if mode == "wrap" else minimum(phase.value, period - phase.value)

@@ -42,10 +42,12 @@ class Recurrent(Routine):
     def params_recipe(self) -> Recipe | None:
         self._measure()
         rows, threads = self.machine.typical(self.batch), self.machine.threads
-        height = min(ceil_div(rows * self.directions, threads), rows) if isinstance(self.batch, int) else max(rows, 6)
+        height = min(ceil_div(rows * self.directions, threads), rows, HEIGHT)
         parts = [1, threads] if threads > 1 and self.units >= FEWEST_SHARED_UNITS else [1]
         is_large = self.weight_bytes() > self.directions * self.cpu.l2 * (1 if rows * self.directions > 1 else 0.4)
-        tiles = ranked_tiles(self.cpu, min(height, HEIGHT), self.units, self.units, spare=2)
+        # A tile for several rows serves a single one well too, since that waits for its weights.
+        ranked = (ranked_tiles(self.cpu, count, self.units, self.units, spare=2) for count in (max(height, 6), height))
+        tiles = list(dict.fromkeys(tile for some in ranked for tile in some[:2]))
         return {"parts": parts[::-1] if is_large else parts, "tile": tiles}
 
     def init(self, params: Params) -> None:

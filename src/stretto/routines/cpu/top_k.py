@@ -123,6 +123,7 @@ class Heap(TopK):
 
     def params_recipe(self) -> Recipe | None:
         length, k = (self.machine.typical(value.dims[-1]) for value in (self.layer.input(0), self.layer.output))
+        length = length if isinstance(self.layer.input(0).dims[-1], int) else max(length, 50 * k)
         floors = sorted((0, 1), key=lambda floor: self._row_cycles(length, k, floor))
         return None if super().params_recipe() is None else {"floor": floors}
 
