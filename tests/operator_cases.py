@@ -182,3 +182,8 @@ def volume_pool(g, op):
 @case()
 def volume_upsampling(g):
     return g.ConvTranspose(g.image(1, 5, 2, 3, 2), g.weight(5, 6, 3, 2, 3), strides=[2, 2, 1], pads=[1, 0, 1] * 2)
+
+
+@case()
+def few_long_rows_turned(g):
+    return g.Transpose(g.tensor(19, 2100, open_axes=(1,)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from stretto.codegen.control import loop, only_if, vectors
+from stretto.codegen.control import blocks, loop, only_if, vectors
 from stretto.codegen.function import current
 from stretto.codegen.memory import Array
 from stretto.codegen.values import Index, Val, minimum, transpose
@@ -16,6 +16,7 @@ from stretto.routines.forward import Forward, Kernel
 from stretto.routines.routine import Machine
 
 TASK_ELEMENTS = 8192
+NARROW = 64
 
 
 class Operand(NamedTuple):
@@ -91,13 +92,15 @@ def copy_view(forward: Forward, machine: Machine, name: str, target: Operand, so
         if of.shape[axis] != 1:
             order = [*(a for a in range(len(of.shape) - 1) if a != axis), axis, len(of.shape) - 1]
             to, of = to.transpose(order), of.transpose(order)
-            return _copy_turned(forward, name, Operand(target.value, to), Operand(source.value, of))
+            return _copy_turned(forward, machine, name, Operand(target.value, to), Operand(source.value, of))
     map_views(forward, machine, name, target, [source], lambda x: x)
 
 
-def _copy_turned(forward: Forward, name: str, target: Operand, source: Operand) -> None:
+def _copy_turned(forward: Forward, machine: Machine, name: str, target: Operand, source: Operand) -> None:
     *outer, height, width = target.view.shape
-    band, part = 4 * forward.cpu.lanes, 16 * forward.cpu.lanes
+    # A few long columns lie far apart, and evict each other unless a vector of them is read at a time.
+    is_narrow = isinstance(width, int) and width <= NARROW and machine.typical(height) >= 32 * NARROW
+    band, part = (16 if is_narrow else 4) * forward.cpu.lanes, 16 * forward.cpu.lanes
     extents = (*outer, ceil_div(height, band), ceil_div(width, part))
     with forward.kernel(name, product(extents)) as kernel:
         *place, down, across = unravel(kernel.task, kernel.sizes(extents))
@@ -105,7 +108,9 @@ def _copy_turned(forward: Forward, name: str, target: Operand, source: Operand) 
             Array(array.at(*place, down * band, across * part), array.strides[-2:])
             for array in (kernel.write(*target), kernel.read(*source))
         )
-        copy_turned(to, of, _share(kernel, height, down, band), _share(kernel, width, across, part))
+        rows, columns = _share(kernel, height, down, band), _share(kernel, width, across, part)
+        for x, count in blocks(columns, forward.cpu.lanes) if is_narrow else [(0, columns)]:
+            copy_turned(to.starting_at(0, x), of.starting_at(0, x), rows, count)
 
 
 def _share(kernel: Kernel, extent: Dim, number: Index, size: int) -> Index:
