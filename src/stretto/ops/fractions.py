@@ -105,7 +105,7 @@ def _apply(node: Node, follow: Callable[[Value], Fractions | None]) -> Fractions
 def _of_constant(numbers: np.ndarray) -> Fractions | None:
     if not (np.abs(numbers) < _LARGEST_EXACT).all():
         return None
-    denominator = max((float(number).as_integer_ratio()[1] for number in numbers.flat))
+    denominator = max(float(number).as_integer_ratio()[1] for number in numbers.flat)
     return Fractions(_objects(np.int64(numbers * denominator)), denominator) if denominator <= _FINEST else None
 
 
