@@ -18,6 +18,7 @@ from stretto.passes.editor import Editor, Rewrite
 from stretto.passes.inference import infer_node
 
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+_CONVOLUTIONS = ("Conv", "ConvTranspose")  # Their fast routines need constant weights, whatever those cost.
 _FREE_ELEMENTS = 1 << 18  # A constant may grow to this size by folding; beyond it, only to that of its inputs.
 _COMPARED_ELEMENTS = 16  # Larger constants are equal only if they are the same value, which spares reading weights.
 
@@ -30,7 +31,8 @@ def fold_constants(edit: Editor, node: Node) -> Sequence[Value] | None:
     if _reads_sizes(node) or len(arrays) < len(set(node.reads)) or not _is_pure(node):
         return None
     counts = (math.prod(s for s in value.shape or () if isinstance(s, int)) for value in node.outputs)
-    if sum(counts) > max(_FREE_ELEMENTS, sum(array.size for array in arrays.values())):
+    is_kernel = any(r.op in _CONVOLUTIONS and r.optional(1) is node.output for r in edit.readers(node.output))
+    if not is_kernel and sum(counts) > max(_FREE_ELEMENTS, sum(array.size for array in arrays.values())):
         return None
     try:
         results = evaluate(node, arrays)
