@@ -16,6 +16,14 @@ def normal(*shape):
     return rng.standard_normal(shape, np.float32)
 
 
+def octets(*shape):
+    return rng.integers(0, 256, shape, np.uint8)
+
+
+def words(*items):
+    return np.array(items, object)
+
+
 def single(op, arrays, outputs=1, opset=21, domain="", **attrs):
     """A model of one node, and its feed. The first axis of the first input is open."""
     feed = {f"x{index}": np.asarray(array) for index, array in enumerate(arrays) if array is not None}
@@ -67,6 +75,7 @@ def support_vectors(kernel):
 ROWS = rng.choice(np.array([-1, 0, 0.5, 1, 2, np.nan], np.float32), (40, 4))
 LIMITS = np.int64(150), np.float32(0.3), np.float32(-1)
 BOXES = np.stack([regions(700), regions(700)[:, ::-1]])
+LEVELS, STEPS = (np.float32(0.5), np.uint8(100)), np.float32([1, 2, 3, 4]) / 1024
 PICTURES, OWNERS = normal(2, 3, 11, 13), rng.integers(0, 2, 30)
 CASES = {
     "suppression": single("NonMaxSuppression", [BOXES, normal(2, 3, 700).round(1), *LIMITS]),
@@ -105,6 +114,23 @@ CASES = {
     ),
     "windowed transform": single("STFT", [normal(2, 100, 1), np.int64(7), normal(16)]),
     "complex transform": single("STFT", [normal(1, 100, 2), np.int64(7), None, np.int64(16)], onesided=0),
+    "affine grid": single("AffineGrid", [normal(1, 2, 3), [1, 1, 4, 5]]),
+    "affine volume": single("AffineGrid", [normal(2, 3, 4), [2, 1, 2, 1, 5]], align_corners=1),
+    "saturation": single("QuantizeLinear", [np.float32([1e20, -np.inf, 2.5]), np.float32(1), np.int8(1)], opset=13),
+    "scaled product": single(
+        "QLinearMatMul", [octets(2, 3, 9), *LEVELS, octets(9, 4), STEPS, octets(4), *LEVELS], opset=13
+    ),
+    "scaled convolution": single(
+        "QLinearConv",
+        [octets(1, 4, 9), *LEVELS, octets(4, 2, 3), STEPS, LEVELS[1], *LEVELS, np.int32(range(4))],
+        group=2,
+    ),
+    "numbers as text": single("Cast", [np.float32([1, 0.1, 1e-7, 3e20, np.nan, -np.inf])], to=TensorProto.STRING),
+    "truth as text": single("Cast", [[True, False]], to=TensorProto.STRING),
+    "text as integers": single("Cast", [words("9007199254740993", "-5", "1.5")], to=TensorProto.INT64),
+    "text as floats": single("Cast", [words("1e3", "+INF", "NaN")], to=TensorProto.FLOAT),
+    "text as truth": single("Cast", [words("0", "1")], to=TensorProto.BOOL),
+    "word characters": single("RegexFullMatch", [words("ab", "é", "a\n")], pattern=r"\w+"),
     "columns": single(
         "Col2Im", [normal(2, 12, 20), [7, 6], [3, 2]], strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 1]
     ),
@@ -186,6 +212,12 @@ def test_matches_onnx_runtime(name):
             np.testing.assert_array_equal(result, expected, strict=True)
 
 
+def test_stop_words_are_whole_strings_and_accents_stay():
+    texts = words("Café the", "THE", "Über")
+    model, feed = single("StringNormalizer", [texts], case_change_action="LOWER", stopwords=["the"])
+    assert stretto.load(model).run(feed)["y0"].tolist() == ["café the", "über"]
+
+
 def run_map(op, data, key, item, **attrs):
     model, _ = single(op, [[0]], domain=ML, **attrs)
     model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(key, helper.make_tensor_type_proto(item, [])))
@@ -217,6 +249,7 @@ def test_scores_become_maps():
         (single("RoiAlign", [PICTURES, regions(1), [2]]), "lies in image 2, but there are 2"),
         (single("NonMaxSuppression", [BOXES, normal(2, 1, 5)]), "do not suit scores"),
         (single("TreeEnsembleRegressor", [ROWS[:, :2]], **forest("target", 1)), "read feature 3, but there are 2"),
+        (single("Cast", [words("many")], to=TensorProto.FLOAT), "'many'"),
         (single("Multinomial", [np.full((1, 2), -np.inf, np.float32)]), "no distribution"),
     ],
 )

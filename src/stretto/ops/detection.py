@@ -189,3 +189,21 @@ def deform_conv(
     y = w.reshape(group, len(w) // group, -1) @ patches.reshape(len(x), group, -1, places.shape[2])
     y = y.reshape(len(x), len(w), -1)
     return (y if bias is None else y + bias[:, None]).reshape(len(x), len(w), *counts)
+
+
+def _grid_shape(node: Node, unifier: Unifier, theta: Shape, _: Shape) -> Shape | None:
+    if (sizes := unifier.elements(node.input(1))) is None:
+        return None
+    images, rank, _columns = unifier.same_shapes(theta, (sizes[0], len(sizes) - 2, len(sizes) - 1))
+    return images, *sizes[2:], rank
+
+
+@operator("AffineGrid", _grid_shape)
+def affine_grid(theta: Array, sizes: Array, *, align_corners: int) -> Array:
+    """The body that ONNX gives it fails on a batch of one."""
+    counts = sizes[2:].tolist()
+    axes = [
+        np.linspace(-1, 1, count) * (1 if align_corners and count > 1 else 1 - 1 / max(count, 1)) for count in counts
+    ]
+    points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(counts)], axis=-1)
+    return (points.reshape(-1, len(counts) + 1) @ theta.mT).reshape(len(theta), *counts, len(counts))

@@ -15,6 +15,7 @@ from stretto.graph import Node, Value
 from stretto.ops.evaluation import evaluate
 from stretto.ops.registry import OPERATORS, Array, Reference, TypeRule, first_type, fixed_type, operator
 from stretto.ops.schemas import numpy_type
+from stretto.ops.strings import cast_text
 from stretto.ops.unifier import broadcast_shape, same_shape
 
 
@@ -116,8 +117,10 @@ _PLAIN_TYPES = {np.dtype(code) for code in "?bBhHiIqQefd"} | {np.dtype(ml_dtypes
 
 @elementwise("Cast", lambda node, types: numpy_type(node.attrs["to"]))
 def cast(x: Array, *, to: int) -> Any:
-    """Strings and the narrowest types have rules of their own."""
-    return x if {x.dtype, numpy_type(to)} <= _PLAIN_TYPES else NotImplemented
+    """The narrowest types have rules of their own."""
+    if not (unusual := {x.dtype, numpy_type(to)} - _PLAIN_TYPES):
+        return x
+    return cast_text(x, numpy_type(to)) if unusual == {np.dtype(object)} else NotImplemented
 
 
 @operator("CastLike", same_shape, dtype=lambda node, types: types[1], moves=True)

@@ -89,7 +89,9 @@ def run(node: Node, arrays: list[Any]) -> list[Any]:
 
 
 def _conform(result: Any, value: Value) -> Any:
-    """The reference sometimes returns scalars or wider types, and joins a Loop's steps without a new axis."""
+    """The reference sometimes returns scalars, wider types or other ranks, and sequences of its inputs' views."""
+    if isinstance(result, list):
+        return [*map(np.array, result)]
     if not isinstance(result, np.ndarray | np.generic):
         return result
     result = np.asarray(result, value.dtype)

@@ -9,7 +9,8 @@ import numpy as np
 
 from stretto.graph import Node, Shape, dims
 from stretto.ops.movement import pad
-from stretto.ops.registry import Array, operator
+from stretto.ops.registry import Array, declare, operator
+from stretto.ops.schemas import numpy_type
 from stretto.ops.unifier import Unifier, integers
 from stretto.ops.windows import resolve, window_counts
 
@@ -33,6 +34,14 @@ def stft(x: Array, step: Array, window: Array | None = None, length: Array | Non
     transform = np.fft.rfft if onesided and x.shape[2] == 1 else np.fft.fft
     spectrum = transform(frames if window is None else frames * window)[..., : size // 2 + 1 if onesided else size]
     return np.stack([spectrum.real, spectrum.imag], axis=-1)
+
+
+def _mel_shape(node: Node, unifier: Unifier, *_: Shape) -> Shape:
+    (bands,), (length,) = (unifier.elements(node.input(index)) or unifier.unknowns(1) for index in range(2))
+    return length // 2 + 1, bands
+
+
+declare("MelWeightMatrix", _mel_shape, dtype=lambda node, types: numpy_type(node.attrs.get("output_datatype", 1)))
 
 
 def _image_shape(node: Node, unifier: Unifier, x: Shape, *_: Shape) -> Shape | None:

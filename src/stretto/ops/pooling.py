@@ -10,9 +10,9 @@ import numpy as np
 
 from stretto.graph import Node, Shape
 from stretto.ops.reduction import lowest, mean
-from stretto.ops.registry import Array, operator
+from stretto.ops.registry import Array, declare, operator
 from stretto.ops.unifier import Unifier
-from stretto.ops.windows import gather_taps, resolve, window_counts
+from stretto.ops.windows import gather_taps, resolve, spread_sizes, window_counts
 
 
 def _pool_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
@@ -48,6 +48,17 @@ def average_pool(x: Array, *, count_include_pad: int, node: Node) -> Array:
 @operator("LpPool", _pool_shape)
 def lp_pool(x: Array, *, p: int, node: Node) -> Array:
     return reduce(np.add, gather_taps(node, resolve(node, x.shape), np.abs(x) ** p)) ** (1 / p)
+
+
+def _unpooled_shape(node: Node, unifier: Unifier, x: Shape, _: Shape, wanted: Shape | None = None) -> Shape:
+    if wanted is not None:
+        return unifier.elements(node.input(2)) or unifier.unknowns(len(x))
+    window = resolve(node, x)
+    axes = zip(spread_sizes(node, window, x[2:]), window.pads_begin, window.pads_end)
+    return (*x[:2], *(size - begin - end for size, begin, end in axes))
+
+
+declare("MaxUnpool", _unpooled_shape)
 
 
 def _global_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
