@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from stretto.codegen.control import loop, vectors
 from stretto.codegen.memory import Array, Variable, choose
 from stretto.codegen.values import Index, Val, as_value, constant, fma
+from stretto.graph import Node
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import window
 from stretto.routines.cpu.functions import larger
@@ -169,13 +170,18 @@ class AveragePool(Sliding):
         return lambda _: (constant(0, lanes=self.cpu.lanes), lambda *_: lambda total, x, _: total + x)
 
     def finish(self, kernel: Kernel, total: Val, y: Index, x: Index) -> Val:
-        cells: Index = 1
-        for axis, at in enumerate((y, x)):
-            start, size = at * self.window.strides[axis], self.layer.input(0).dims[2 + axis]
-            if self.layer.attrs["count_include_pad"]:  # What a ceil_mode window overhangs still does not count.
-                size += self.window.pads_begin[axis] + self.window.pads_end[axis]
-            else:
-                start -= kernel.size(self.window.pads_begin[axis])
-            first, stop = taps_inside(self.window, axis, start, kernel.size(size))
-            cells *= stop - first
-        return total * (1.0 / as_value(cells).to("float32"))
+        return total * (1.0 / cells_counted(kernel, self.layer, (y, x)).to("float32"))
+
+
+def cells_counted(kernel: Kernel, pool: Node, place: Sequence[Index]) -> Val:
+    """What an average at this place of the result is divided by."""
+    cells, shape = as_value(1), window(pool)
+    for axis, at in enumerate(place):
+        start, size = at * shape.strides[axis], pool.input(0).dims[2 + axis]
+        if pool.attrs["count_include_pad"]:  # What a ceil_mode window overhangs still does not count.
+            size += shape.pads_begin[axis] + shape.pads_end[axis]
+        else:
+            start -= kernel.size(shape.pads_begin[axis])
+        first, stop = taps_inside(shape, axis, start, kernel.size(size))
+        cells *= stop - first
+    return cells

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from stretto.codegen.control import either, finish, loop, vectors, when
-from stretto.codegen.function import current
+from stretto.codegen.control import either, finish, loop, when
 from stretto.codegen.math import clamp
-from stretto.codegen.memory import Array, Pointer, Variable
-from stretto.codegen.values import Index, Val, as_value, constant, maximum, minimum, where
+from stretto.codegen.memory import Array, Variable
+from stretto.codegen.values import Index, as_value, constant, maximum, minimum, where
 from stretto.graph import dims
 from stretto.graph.dims import ceil_div, product
 from stretto.ops.movement import margins_of
 from stretto.routines.cpu.movement import Mover
 from stretto.routines.cpu.rows import copy_row, is_inside, unravel
-from stretto.routines.cpu.strided import TASK_ELEMENTS
+from stretto.routines.cpu.strided import TASK_ELEMENTS, fill_row
 from stretto.routines.forward import Forward
 from stretto.routines.layout import nesting
 from stretto.routines.routine import Params, Recipe, register
@@ -62,22 +61,17 @@ class Pad(Mover):
                 target = Array(result + row * length * width, [width])
                 for is_copied in either(mode != "constant" or is_inside(place, sizes)):
                     if not is_copied:
-                        _fill(target.data, fill, length * width)
+                        fill_row(target.data, fill, length * width)
                         continue
                     padded = (margin != (0, 0) and mode != "constant" for margin in margins)
                     line = kept.at(*(_repeated(mode, at, n) if on else at for at, n, on in zip(place, sizes, padded)))
                     copy_row(line, target.at(first), (stop - first) * width)
                     for begin, end in ((0, first), (stop, length)):
                         if mode == "constant":
-                            _fill(target.at(begin), fill, (end - begin) * width)
+                            fill_row(target.at(begin), fill, (end - begin) * width)
                             continue
                         for at in loop(begin, end):
                             copy_row(line + _repeated(mode, at - first, sizes[last]) * width, target.at(at), width)
-
-
-def _fill(target: Pointer, value: Val, length: Index) -> None:
-    for start, count in vectors(length):
-        (target + start).store(value.splat(current().cpu.lanes), count)
 
 
 def _repeated(mode: str, at: Index, size: Index) -> Index:

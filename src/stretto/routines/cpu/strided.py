@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stretto.codegen.control import blocks, loop, only_if, vectors
 from stretto.codegen.function import current
-from stretto.codegen.memory import Array
+from stretto.codegen.memory import Array, Pointer
 from stretto.codegen.values import Index, Val, minimum, transpose
 from stretto.graph import Dim, Shape, Value, View
 from stretto.graph.dims import ceil_div, product, round_up
@@ -82,6 +82,11 @@ def map_views(
             for x, count in vectors(length):
                 value = function(*(line.at(x).load_every(line.strides[0], count) for line in lines))
                 out.at(x).store_every(out.strides[0], value.splat(forward.cpu.lanes), count)
+
+
+def fill_row(target: Pointer, value: Val, length: Index) -> None:
+    for start, count in vectors(length):
+        (target + start).store(value.splat(current().cpu.lanes), count)
 
 
 def copy_view(forward: Forward, machine: Machine, name: str, target: Operand, source: Operand) -> None:
