@@ -115,7 +115,7 @@ CASES = {
     "windowed transform": single("STFT", [normal(2, 100, 1), np.int64(7), normal(16)]),
     "complex transform": single("STFT", [normal(1, 100, 2), np.int64(7), None, np.int64(16)], onesided=0),
     "affine grid": single("AffineGrid", [normal(1, 2, 3), [1, 1, 4, 5]]),
-    "affine volume": single("AffineGrid", [normal(2, 3, 4), [2, 1, 2, 1, 5]], align_corners=1),
+    "affine volume": single("AffineGrid", [normal(2, 3, 4), [2, 1, 2, 4, 5]], align_corners=1),
     "saturation": single("QuantizeLinear", [np.float32([1e20, -np.inf, 2.5]), np.float32(1), np.int8(1)], opset=13),
     "scaled product": single(
         "QLinearMatMul", [octets(2, 3, 9), *LEVELS, octets(9, 4), STEPS, octets(4), *LEVELS], opset=13
