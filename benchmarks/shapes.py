@@ -24,13 +24,14 @@ def resident_megabytes() -> float:
 
 
 seconds(sentences(np.array([4]), rng))
-extras = {}
+extras, most_tokens = {"any other new shape": [], "the largest shape so far": []}, 0
 for size, length in dict.fromkeys(zip(rng.integers(1, 33, 40).tolist(), rng.integers(5, 257, 40).tolist())):
     feed = sentences(np.full(size, length), rng)
     first, *later = (seconds(feed) for _ in range(3))
-    extras[size, length] = 1e3 * (first - np.mean(later))
-worst = max(extras, key=extras.get)
-print(f"a first call adds {np.median([*extras.values()]):.2f} ms (median), and {extras[worst]:.1f} ms at {worst}")
+    kind, most_tokens = list(extras)[size * length > most_tokens], max(most_tokens, size * length)
+    extras[kind].append(1e3 * (first - np.mean(later)))
+for kind, times in extras.items():
+    print(f"{kind} ({len(times)}) adds {np.median(times):.1f} ms, from {min(times):.1f} to {max(times):.1f}")
 
 for call in range(10_001):
     size, length = rng.integers((1, 5), (33, 257) if call % 500 == 0 else (4, 33))  # Mostly small, to be quick.

@@ -1,6 +1,7 @@
 """Attention, rotary embedding and ONNX Runtime's fusions: against ONNX Runtime, with fixed sizes and open ones."""
 
 import numpy as np
+import onnx
 import pytest
 from hard_cases import _Graph
 from onnx import helper
@@ -196,3 +197,18 @@ def test_other_forms_get_a_clear_error(inputs, attributes, message):
     given = [g.input(1, 3, 8), g.weight(8, 24), g.weight(24), "", "", "", g.ints(0)][:inputs]
     with pytest.raises(ModelError, match=message):
         stretto.load(g.model(g.microsoft("Attention", *given, **attributes)))
+
+
+def test_a_model_that_onnxruntime_saved(tmp_path):
+    g = Builder("saved", is_open=True)
+    x = g.input(BATCH, LENGTH, 24)
+    scores = g.Div(g.MatMul(x, g.Transpose(x, perm=[0, 2, 1])), g.const(3))
+    y = g.LayerNormalization(g.Add(g.MatMul(g.Softmax(scores), x), x), g.weight(24), g.weight(24))
+    y = g.Gelu(g.Add(g.MatMul(y, g.weight(24, 32)), g.weight(32)))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = path = str(tmp_path / "saved.onnx")
+    (expected,) = onnxruntime.InferenceSession(g.model(g.Mul(y, g.Sigmoid(y))), options).run(None, g.feeds)
+    assert {"FusedMatMul", "QuickGelu"} <= {node.op_type for node in onnx.load(path).graph.node}
+    (actual,) = stretto.load(path).run(g.feeds).values()
+    np.testing.assert_allclose(actual, expected, 1e-4, 2e-5)
