@@ -43,8 +43,9 @@ def load(source: Source, plan: Plan | None = None, *, state: Mapping[str, str] |
     ``state`` maps outputs to the inputs that they feed in the next call.
     """
     settings = Options.from_keywords(options)
-    if settings.time_budget is not None:
-        raise OptionError("time_budget applies to tune; load does no tuning")
+    for name in ("time_budget", "tolerance"):
+        if getattr(settings, name) is not None:
+            raise OptionError(f"{name} applies to tune; load does no tuning")
     if not isinstance(plan, Plan | None):
         raise OptionError(f"plan must be a Plan, not a {type(plan).__name__}")
     return load_origin(Origin(source), settings, plan, state).model

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+import numpy as np
 
 from stretto.errors import PlanError
 
@@ -21,6 +24,8 @@ class Candidate:
     params: Mapping[str, int | str]
     time: float
     covers: int = 1
+    error: float | None = None
+    """For a narrow type, the relative error that it is expected to cause in the outputs."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Step:
     """What it produces. A saved choice is found again by these names."""
     floor: float | None = None
     """The longer of its operations at the measured peak, and its bytes at the measured bandwidth."""
+    error: float | None = None
+    """As a candidate's."""
     candidates: tuple[Candidate, ...] = field(default=(), repr=False)
     bodies: Mapping[str, Plan] = field(default_factory=dict)
     """For control flow, the plan of each body. Their times are part of this step's."""
@@ -65,7 +72,11 @@ class Plan:
     search_gain: float | None = None
     """The summed times if each layer took its own fastest routine, over those of the search's result."""
     error: float | None = None
-    """The largest relative error of an output, against the reference on the samples."""
+    """The largest relative error of an output, against the reference on the samples. Under a tolerance, it is that
+    or the metric, against float32 on the samples that were held out from calibration."""
+    tolerance: float | None = None
+    scales: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """What calibration found for the inputs of narrow steps: see ``encode_scales``."""
 
     def walk(self) -> Iterator[Step]:
         """Every step, each followed by those of its bodies."""
@@ -88,13 +99,26 @@ class Plan:
             raise PlanError(f"the plan is damaged: {error}") from error
 
 
+def encode_scales(scales: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """Each value's means and then its spreads, as little-endian float32 in Base64."""
+    return {name: base64.b64encode(array.astype("<f4").tobytes()).decode() for name, array in scales.items()}
+
+
+def decode_scales(texts: Mapping[str, str]) -> dict[str, np.ndarray]:
+    scales = {name: np.frombuffer(base64.b64decode(text), "<f4").reshape(2, -1) for name, text in texts.items()}
+    if not all(np.isfinite(array).all() for array in scales.values()):
+        raise ValueError("a scale is not finite")
+    return scales
+
+
 def _plan(data: dict[str, Any]) -> Plan:
     data |= {"steps": tuple(map(_step, data["steps"])), "pinned": tuple(map(str, data["pinned"]))}
     plan = Plan(**data)
     counts = [plan.threads - 1, *plan.sizes.values()]
     if not all(type(count) is int and 0 <= count < 2**31 for count in counts):
         raise ValueError("a size or the thread count is out of range")
-    _check_numbers(plan.time, plan.default_time, plan.search_gain, plan.error)
+    _check_numbers(plan.time, plan.default_time, plan.search_gain, plan.error, plan.tolerance)
+    decode_scales(plan.scales)
     return plan
 
 
@@ -105,7 +129,7 @@ def _step(data: dict[str, Any]) -> Step:
     data |= {key: str(data[key]) for key in ("op", "routine")}
     data |= {"bodies": {role: _plan(body) for role, body in data["bodies"].items()}}
     step = Step(**data)
-    _check_numbers(step.time, step.floor, *(candidate.time + candidate.covers for candidate in candidates))
+    _check_numbers(step.time, step.floor, step.error, *(c.time + c.covers + (c.error or 0) for c in candidates))
     return step
 
 

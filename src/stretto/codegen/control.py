@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import overload
 
 from llvmlite import ir
 
@@ -36,6 +37,10 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[I
     builder.position_at_end(after)
 
 
+@overload
+def blocks(extent: int, size: int) -> Iterator[tuple[Index, int]]: ...
+@overload
+def blocks(extent: Index, size: int) -> Iterator[tuple[Index, Index]]: ...
 def blocks(extent: Index, size: int) -> Iterator[tuple[Index, Index]]:
     """Start and length of blocks that cover ``extent``: a loop over the whole ones, then any shorter last one."""
     rest = extent % size

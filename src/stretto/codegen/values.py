@@ -163,12 +163,12 @@ class Val:
             convert = builder.trunc if narrows else builder.sext if self.is_signed else builder.zext
         return Val(self.ir if kind == self.ir.type else convert(self.ir, kind), dtype, self.lanes)
 
-    def reduce(self, combine: Callable[[Val, Val], Val]) -> Val:
-        """All lanes combined into a scalar, by halves."""
+    def reduce(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
+        """All lanes combined into so many, by halves."""
         half = self.lanes // 2
-        if not half:
+        if half < lanes:
             return self
-        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).reduce(combine)
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).reduce(combine, lanes)
 
     def lane_bits(self) -> Val:
         """For a vector of truths, an integer with one bit for each lane."""

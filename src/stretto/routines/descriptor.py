@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from stretto.errors import OptionError
 
 DEVICES = ("cpu",)
-NARROW_DTYPES = ("float16", "bfloat16", "qint8")
-DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool", *NARROW_DTYPES)
+DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool", "float16", "bfloat16", "qint8")
 LAYOUTS = ("chf", "chl")
 LEVELS = ("naive", "fast", "faster")
 
@@ -53,26 +52,30 @@ class Restriction:
         self._patterns = [_Pattern(text) for text in texts]
 
     def validate(self, layer_count: int, known_aux: Collection[str]) -> None:
-        """Refuse patterns that name a layer, a type or a variant that does not exist."""
+        """Refuse patterns that name a layer or a variant that does not exist."""
         variants = sorted(aux for aux in set(known_aux) if aux)
         for pattern in self._patterns:
             if (last := max((span[-1] for span in pattern.spans), default=-1)) >= layer_count:
                 extent = f"the layers are numbered 0..{layer_count - 1}" if layer_count else "the model has no layers"
                 raise pattern.error(f"there is no layer {last}; {extent}")
-            if pattern.parts.get("dtype") in NARROW_DTYPES:
-                raise pattern.error(f"there are no routines that compute in {pattern.parts['dtype']}")
             if (aux := pattern.parts.get("aux")) and aux not in variants:
                 raise pattern.unknown("level or variant", aux, [*LEVELS, *variants])
 
+    def names_type(self, layer: int, dtype: str) -> bool:
+        return any(pattern.parts.get("dtype") == dtype for pattern in self._for_layer(layer)[0])
+
+    def _for_layer(self, layer: int) -> tuple[list[_Pattern], bool]:
+        explicit = [pattern for pattern in self._patterns if any(layer in span for span in pattern.spans)]
+        return explicit or [pattern for pattern in self._patterns if not pattern.spans], bool(explicit)
+
     def permitted(self, layer: int, descriptors: Sequence[Descriptor]) -> list[bool]:
         """For each routine that a layer offers, whether it may be used."""
-        explicit = [pattern for pattern in self._patterns if any(layer in span for span in pattern.spans)]
-        patterns = explicit or [pattern for pattern in self._patterns if not pattern.spans]
+        patterns, is_explicit = self._for_layer(layer)
         matches = [any(pattern.matches(descriptor) for pattern in patterns) for descriptor in descriptors]
         if any(matches):
             return matches
-        if explicit:
-            asked = " or ".join(repr(pattern.text) for pattern in explicit)
+        if is_explicit:
+            asked = " or ".join(repr(pattern.text) for pattern in patterns)
             offered = ", ".join(dict.fromkeys(map(str, descriptors))) or "none"
             raise OptionError(f"layer {layer} has no routine that matches {asked}; it offers {offered}")
         return [True] * len(descriptors)

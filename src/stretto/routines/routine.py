@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,9 +34,23 @@ class Machine:
     cpu: Cpu
     threads: int
     sizes: Mapping[str, int] = field(default_factory=dict)
+    is_lossy: bool = False
+    """Whether routines of narrow types are on offer."""
+    scales: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+    """From calibration: by a value's name, the mean and the spread of each of its channels."""
 
     def typical(self, size: Dim) -> int:
         return max(1, dims.evaluate(size, self.sizes))
+
+
+class Noise(NamedTuple):
+    """The relative error that a routine adds to a layer's result. Errors of one ``kind`` spread alike.
+    If ``is_calibrated``, the routine uses the scales of the layer's input."""
+
+    layer: Node
+    size: float
+    kind: str = "product"
+    is_calibrated: bool = True
 
 
 class Routine:
@@ -49,6 +63,8 @@ class Routine:
     name: ClassVar[str] = ""
     """The last part of the descriptor."""
     level: ClassVar[str] = "fast"
+    narrow_type: ClassVar[str] = ""
+    """What it computes in, if that is less accurate than the layer's own type."""
     ops: ClassVar[Iterable[str]] = ()
     """The operators of the (last) layer that it can compute."""
     pitched: ClassVar[bool] = False
@@ -100,6 +116,13 @@ class Routine:
     def depends_on_data(self) -> bool:
         return type(self).data_key is not Routine.data_key
 
+    @classmethod
+    def is_narrow(cls) -> bool:
+        return bool(cls.narrow_type)
+
+    def noises(self) -> Sequence[Noise]:
+        return ()
+
     def reset(self) -> None:
         """Forget what was kept from earlier runs."""
 
@@ -135,7 +158,8 @@ class Routine:
     def descriptor(self) -> Descriptor:
         layout = LAST if LAST in self.writes.values() else FIRST
         dtype = next(iter(self.writes)).dtype
-        return Descriptor(Schema("cpu", "float32" if dtype is None else dtype.name, layout), self.level, self.name)
+        name = self.narrow_type or ("float32" if dtype is None else dtype.name)
+        return Descriptor(Schema("cpu", name, layout), self.level, self.name)
 
     def declare(self, reads: Iterable[Value], layout: str, result_layout: str | None = None) -> None:
         """Read these values in one layout, and write the layer's results, in the same unless another is given."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,7 @@ class Frame:
         self._operands = np.array([pair for stage in stages for pair in stage.operands], np.int64).reshape(-1, 2)
         self._offsets, self._tasks = self._operands[:, 1].copy(), [stage.tasks for stage in stages]
         self._gates = [stage.gate for stage in stages]
+        self._runs = np.ones(len(stages), bool)
         self._allowed = np.array([1 if stage.serial else threads for stage in stages], np.int64)
         self._stages = _words(len(stages), StageRow.WORDS)
         starts = itertools.accumulate((len(stage.operands) for stage in stages), initial=0)
@@ -110,6 +111,10 @@ class Frame:
             return self._run_in_segments(arrays)
         self._run_job()
         return arrays[len(inputs) :]
+
+    def skip(self, steps: Container[int]) -> None:
+        """Leave out these steps' stages from now on."""
+        self._runs, self._arranged = np.array([stage.step not in steps for stage in self._program.stages], bool), None
 
     def time(self, inputs: Sequence[Any], inherited: Sequence[int] = ()) -> np.ndarray:
         """Run, and return the seconds that each stage took."""
@@ -177,7 +182,7 @@ class Frame:
         if any(shape != tuple(values[i] for i in sizes) for shape, sizes in expected):
             raise ShapeNotCovered("an input has another shape")
         self._operands[:, 1] = numbers[self._offsets]
-        self._stages[:, StageRow.TASKS] = tasks = numbers[self._tasks] * numbers[self._gates]
+        self._stages[:, StageRow.TASKS] = tasks = numbers[self._tasks] * numbers[self._gates] * self._runs
         self._stages[:, StageRow.THREADS] = threads = np.clip(tasks, 1, self._allowed)
         self._job[Job.THREADS] = self._threads = int(threads.max(initial=1))
         # An extra line each keeps buffers of equal size out of each other's cache sets.

@@ -82,6 +82,9 @@ class Catalog:
 
     def _native(self, last: Node) -> Iterator[Offer]:
         for routine in ROUTINES:
+            is_asked_for = routine.is_narrow() and self._restriction.names_type(self.numbers[last], routine.narrow_type)
+            if routine.is_narrow() and not (self.machine.is_lossy or is_asked_for):
+                continue
             if last.op in routine.ops and (routine.runs_in_python or _can_be_native(last)):
                 for layers in routine.covers(last, self._only_reader):
                     is_usable = routine.runs_in_python or all(map(_can_be_native, layers))

@@ -17,7 +17,7 @@ from stretto.ops.bodies import bodies_of
 from stretto.ops.control import flow_of
 from stretto.ops.unifier import Unifier
 from stretto.options import Options
-from stretto.plan import METADATA_KEY, Plan, Step
+from stretto.plan import METADATA_KEY, Plan, Step, decode_scales, encode_scales
 from stretto.routines.control import COMPILED, Control
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Machine, Routine
@@ -113,7 +113,10 @@ def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
         bodies = step.layer.attrs.get(COMPILED, {})
         described.append(replace(describe(catalog, step), bodies={r: b.plan for r, b in bodies.items() if b.plan}))
     processor = f"{machine.cpu.model}/{machine.cpu.isa}"
-    return Plan(tuple(described), processor, machine.threads, dict(machine.sizes), catalog.graph.attrs[PINNED])
+    used = {noise.layer.input(0).name for step in steps for noise in step.noises()}
+    scales = encode_scales({name: array for name, array in machine.scales.items() if name in used})
+    pinned = catalog.graph.attrs[PINNED]
+    return Plan(tuple(described), processor, machine.threads, dict(machine.sizes), pinned, scales=scales)
 
 
 def _compile_general(source: Graph, options: Options, plan: Plan | None, inherited: Mapping[str, int]) -> Compiled:
@@ -124,7 +127,10 @@ def _compile_general(source: Graph, options: Options, plan: Plan | None, inherit
 
 
 def _compile(graph: Graph, sizes: Mapping[str, int], options: Options, plan: Plan | None) -> Compiled:
-    catalog = Catalog(graph, Machine(host(options.isa), options.thread_count, sizes), options.routines)
+    is_lossy, scales = (plan.tolerance is not None, decode_scales(plan.scales)) if plan else (False, {})
+    catalog = Catalog(
+        graph, Machine(host(options.isa), options.thread_count, sizes, is_lossy, scales), options.routines
+    )
     steps = (follow(catalog, plan) if plan else select(catalog, lambda layer: estimated(catalog, layer))).steps
     notices = _compile_bodies(catalog, steps, options, plan)
     applied = blank_plan(catalog, steps)
@@ -137,7 +143,7 @@ def _compile(graph: Graph, sizes: Mapping[str, int], options: Options, plan: Pla
         if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):
             kept = (replace(wanted.get(_choice(step), step), bodies=step.bodies) for step in applied.steps)
             applied = replace(plan, steps=tuple(kept))
-        applied = replace(applied, fingerprint=plan.fingerprint)
+        applied = replace(applied, fingerprint=plan.fingerprint, tolerance=plan.tolerance)
     return Compiled(build(catalog, steps), applied, notices)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stretto.metrics import relative_error
 from stretto.runtime.executable import Executable, Frame
 from stretto.tuning.catalog import Catalog
 from stretto.tuning.compiler import blank_plan, build
@@ -16,6 +17,7 @@ from stretto.tuning.preparation import Sample
 from stretto.tuning.selection import Selection
 from stretto.tuning.trial import geometric_mean
 
+Expected = Sequence[tuple[Sample, Mapping[str, Any]]]
 # Turns are short and many, since a shared machine changes its pace several times a second.
 TURNS, TURN_SECONDS, MOST_RUNS = 24, 0.015, 8
 LONGEST_CONTEST = 6.0
@@ -24,15 +26,15 @@ LONGEST_CONTEST = 6.0
 class Contender:
     def __init__(self, catalog: Catalog, selection: Selection) -> None:
         self.selection, self.program = selection, build(catalog, selection.steps)
-        self.plan = blank_plan(catalog, selection.steps)
+        self.plan, self._graph = blank_plan(catalog, selection.steps), catalog.graph
         self._frame = Frame(Executable(self.program, catalog.machine.threads))
         self.error = math.inf
         self.stage_times: list[np.ndarray] = []
 
     def run(self, sample: Sample) -> list[Any]:
-        return self._frame.run(sample.inputs, None, self._inherited(sample))
+        return self._frame.run(sample.inputs, None, sample.inherited(self._graph))
 
-    def check(self, expected: Sequence[tuple[Sample, Mapping[str, Any]]]) -> None:
+    def check(self, expected: Expected) -> None:
         """Set ``error``, from samples and their reference outputs."""
         names = [info.name for info in self.program.outputs]
         pairs = [(y, outputs[name]) for sample, outputs in expected for name, y in zip(names, self.run(sample))]
@@ -44,12 +46,11 @@ class Contender:
         self.run(groups[0][-1])
         for _ in range(MOST_RUNS):
             samples = [group[len(self.stage_times) % len(group)] for group in groups]
-            self.stage_times.append(geometric_mean([self._frame.time(s.inputs, self._inherited(s)) for s in samples]))
+            self.stage_times.append(
+                geometric_mean([self._frame.time(s.inputs, s.inherited(self._graph)) for s in samples])
+            )
             if time.perf_counter() > stop:
                 break
-
-    def _inherited(self, sample: Sample) -> list[int]:
-        return [*sample.sizes.values()][: len(sample.sizes) - len(self.program.symbols)]
 
     @property
     def time(self) -> float:
@@ -70,16 +71,3 @@ def time_in_turns(rivals: Sequence[Contender], groups: Sequence[Sequence[Sample]
             rival.take_turn(groups)
         if time.monotonic() > stop:
             break
-
-
-def relative_error(result: Any, reference: Any) -> float:
-    """‖result − reference‖ / ‖reference‖ over the finite elements. The others must be the same."""
-    if not isinstance(reference, np.ndarray) or reference.dtype.kind not in "fiub":
-        return 0.0
-    if np.shape(result) != reference.shape:
-        return math.inf
-    got, wanted = np.asarray(result, np.float64), reference.astype(np.float64)
-    finite = np.isfinite(wanted)
-    if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-        return math.inf
-    return float(np.linalg.norm(got[finite] - wanted[finite]) / (np.linalg.norm(wanted[finite]) or 1.0))

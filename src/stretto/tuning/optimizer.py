@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,23 +13,23 @@ from stretto.errors import PlanError, PlanWarning
 from stretto.formats.onnx_reader import fingerprint
 from stretto.graph import Node
 from stretto.ops.evaluation import run_graph
+from stretto.options import FLOAT32_ERROR
 from stretto.passes.inference import inferred_copy
 from stretto.plan import Candidate, Plan
-from stretto.routines.control import COMPILED, Control
 from stretto.routines.routine import Routine
 from stretto.runtime import cache
 from stretto.runtime.program import Program
+from stretto.tuning.bodies import with_tuned_bodies
+from stretto.tuning.budget import Budget
 from stretto.tuning.ceilings import measure_ceilings
-from stretto.tuning.compiler import Body, blank_plan, follow
-from stretto.tuning.contender import Contender, time_in_turns
-from stretto.tuning.preparation import Sample, observed
+from stretto.tuning.compiler import blank_plan, follow
+from stretto.tuning.contender import Contender, Expected, time_in_turns
 from stretto.tuning.profiler import Profiler
-from stretto.tuning.rehearsal import best_of, rehearse
+from stretto.tuning.rehearsal import rehearse, rehearsed_costs
 from stretto.tuning.search import greedy
 from stretto.tuning.selection import Priced, Selection, estimated, has_own, identity, select
 
-FLOAT32_ERROR = 1e-4
-ALLOWED_ERROR = FLOAT32_ERROR / 3  # Leaves room for inputs that the check did not see.
+MARGIN = 3  # Leaves room for inputs that the check did not see.
 CHECKED_SAMPLES = 2
 
 # If a plan is not accurate enough, the routines that round differently go, the least proven first,
@@ -67,73 +67,63 @@ class Optimizer:
 
     def optimize(self) -> Plan:
         profiler, catalog, began = self.profiler, self.profiler.catalog, time.monotonic()
-        budget = profiler.options.time_budget
-        deadline = math.inf if budget is None else (profiler.started or began) + budget
+        options, is_lossy = profiler.options, profiler.machine.is_lossy
+        deadline = math.inf if options.time_budget is None else (profiler.started or began) + options.time_budget
         profiler.progress("Compiling the default plan", 0, 1)
         default = Contender(catalog, select(catalog, lambda layer: estimated(catalog, layer)))
         plan_seconds = 1.2 * (time.monotonic() - began) + 0.5  # To compile and time one more plan.
         default.run(profiler.samples[0])
-        reference = inferred_copy(profiler.source)
-        names = [value.name for value in reference.outputs]
-        samples = [*(group[0] for group in profiler.groups), *profiler.groups[0][1:]]
-        samples = samples[: CHECKED_SAMPLES if budget is None else 1]
-        expected = [(sample, dict(zip(names, run_graph(reference, *sample)))) for sample in samples]
-        default.check(expected)
-
-        start = default
-        if self._tune_bodies(default, deadline):
-            start = Contender(catalog, default.selection)
-            start.check(expected)
-        profiler.profile(deadline - plan_seconds)
-        best = select(catalog, profiler.candidates, profiler.adapter_time)
-        local = select(catalog, profiler.candidates, profiler.adapter_time, greedy)
-        mark, rivals = fingerprint(profiler.source), [*dict.fromkeys((default, start))]
-        for rival in self._contenders(start, best, mark, deadline - 2 * plan_seconds):
-            rival.check(expected)
-            rivals += [] if rival in rivals else [rival]
-            if rival.error <= ALLOWED_ERROR:
-                break
-        # An ill-conditioned model is inexact under any plan, and then only a clearly worse one is refused.
-        limit = max(ALLOWED_ERROR, 2 * min(rival.error for rival in rivals))
-        time_in_turns(rivals, profiler.groups, deadline)
-        accurate = [rival for rival in rivals if rival.error <= limit]
+        default.check(expected := self._expected())
+        mark, starts = fingerprint(profiler.source), with_tuned_bodies(profiler, default, deadline, _tuned)
+        if is_lossy:
+            budget = Budget(profiler, default)
+            start = next((rival for rival in starts if rival is default or budget.share(rival) <= 1), default)
+            profiler.profile(deadline - 4 * plan_seconds)
+            rivals = [*dict.fromkeys([default, start, *budget.contenders(deadline - 2 * plan_seconds)])]
+        else:
+            *_, start = starts
+            profiler.profile(deadline - plan_seconds)
+            rivals = self._accurate(default, self._contenders(start, mark, deadline - 2 * plan_seconds), expected)
+        time_in_turns([*dict.fromkeys([default, *rivals])], profiler.groups, deadline)
         # Tuned bodies have each beaten their defaults already.
-        winner = min(accurate, key=lambda rival: (rival is default is not start, rival.time))
-        if winner.error > FLOAT32_ERROR:
+        winner = min(rivals, key=lambda rival: (rival is default is not start, rival.time))
+        if (error := (default if is_lossy else winner).error) > self._allowed_error():
             cause = "the model may be ill-conditioned, discontinuous or random"
-            warnings.warn(f"every plan differs from the reference, by {winner.error:.1e}; {cause}", PlanWarning, 2)
+            warnings.warn(f"every plan differs from the reference, by {error:.1e}; {cause}", PlanWarning, 2)
         figures: dict[str, Any] = {"time": winner.time, "default_time": default.time, "error": winner.error}
         if profiler.timings:
+            best, local = profiler.costs.select(catalog), select(catalog, *profiler.costs, greedy)
             figures |= {"proven": best.proven, "search_gain": local.cost / best.cost if best.cost else 1.0}
-        self._result = replace(self._plan_of(winner), fingerprint=mark, **figures), winner.program
+        plan = self._plan_of(winner, budget.sensitivity.error if is_lossy else lambda _: 0.0)
+        tolerance = options.tolerance if options.is_lossy else None
+        self._result = replace(plan, fingerprint=mark, tolerance=tolerance, **figures), winner.program
         return self.plan
 
-    def _tune_bodies(self, default: Contender, deadline: float) -> bool:
-        """Tune the bodies of control flow on what they are given for the samples, and say whether there were any."""
-        layers = [step.layer for step in default.selection.steps if isinstance(step, Control)]
-        bodies = {(layer, role): body for layer in layers for role, body in layer.attrs[COMPILED].items()}
-        calls: dict[tuple[Node, str], list] = {}
-        for sample in self.profiler.samples if bodies else ():
-            for body in bodies.values():
-                body.calls = []
-            default.run(sample)
-            for key, body in bodies.items():
-                if body.calls:
-                    calls.setdefault(key, []).extend(body.calls)
-                body.calls = None
-        for done, ((layer, role), given) in enumerate(calls.items()):
-            body = bodies[layer, role]
-            source = observed(body.source, *given[0])
-            ranks = [[*map(_rank, inputs)] for inputs, _ in given]
-            samples = [Sample.of(source, *call) for call, rank in zip(given, ranks) if rank == ranks[0]]
-            share = max(0.0, deadline - time.monotonic()) / (len(calls) - done + 1)
-            options = replace(body.options, time_budget=None if share == math.inf else share)
-            with Optimizer(Profiler(source, options, samples, progress=self.profiler.progress)) as optimizer:
-                tuned = Body(body.source, body.options, optimizer.optimize(), optimizer.program)
-            layer.attrs[COMPILED] = layer.attrs[COMPILED] | {role: tuned}
-        return bool(calls)
+    def _expected(self) -> Expected:
+        """What the source graph gives on the NumPy references."""
+        groups, reference = self.profiler.groups, inferred_copy(self.profiler.source)
+        names = [value.name for value in reference.outputs]
+        count = CHECKED_SAMPLES if self.profiler.options.time_budget is None else 1
+        samples = [*(group[0] for group in groups), *groups[0][1:]][:count]
+        return [(sample, dict(zip(names, run_graph(reference, *sample)))) for sample in samples]
 
-    def _contenders(self, default: Contender, best: Selection, mark: str, deadline: float) -> Iterator[Contender]:
+    def _allowed_error(self) -> float:
+        options = self.profiler.options
+        return FLOAT32_ERROR if options.tolerance is None or options.metric else options.tolerance
+
+    def _accurate(self, default: Contender, contenders: Iterable[Contender], expected: Expected) -> list[Contender]:
+        """Of the default plan and the others up to the first that passes, those that are accurate enough."""
+        rivals, allowed = [default], min(self._allowed_error(), FLOAT32_ERROR) / MARGIN
+        for rival in contenders:
+            rival.check(expected)
+            rivals += [] if rival is default else [rival]
+            if rival.error <= allowed:
+                break
+        # An ill-conditioned model is inexact under any plan, and then only a clearly worse one is refused.
+        limit = max(allowed, 2 * min(rival.error for rival in rivals))
+        return [rival for rival in rivals if rival.error <= limit]
+
+    def _contenders(self, default: Contender, mark: str, deadline: float) -> Iterator[Contender]:
         """The fastest plan, then ever more cautious ones."""
         profiler, catalog, known = self.profiler, self.profiler.catalog, [default]
 
@@ -142,13 +132,14 @@ class Optimizer:
             same = (rival for rival in known if [*map(identity, rival.selection.steps)] == wanted)
             return next(same, None) or Contender(catalog, selection)
 
+        best = profiler.costs.select(catalog)
         sizes = [group[0].sizes for group in profiler.groups]
         key = cache.key_of("rehearsal", mark, profiler.machine, sizes, profiler.options.routines)
         if profiler.timings and (entry := cache.fetch(key)):
             best = follow(catalog, Plan.from_json(entry[0]))
         elif profiler.timings and time.monotonic() < deadline:
-            known = rehearse(profiler, default, deadline)
-            best = best_of(profiler, known)
+            known = rehearse(profiler, profiler.costs, default, deadline)
+            best = rehearsed_costs(profiler, known).select(catalog)
             if time.monotonic() < deadline:
                 cache.store(key, blank_plan(catalog, best.steps).to_json())
         profiler.progress("Checking the plan", 0, 1)
@@ -164,17 +155,20 @@ class Optimizer:
                 best = select(catalog, candidates, profiler.adapter_time)
                 yield compiled(best)
 
-    def _plan_of(self, winner: Contender) -> Plan:
+    def _plan_of(self, winner: Contender, error: Callable[[Routine], float]) -> Plan:
         profiler, routines = self.profiler, winner.selection.steps
         ceilings, plan = measure_ceilings(profiler.machine), winner.plan
         are_cold = len(winner.program.weights) > profiler.machine.cpu.l3 // 2
         steps = []
         for step, routine, seconds in zip(plan.steps, routines, winner.step_times()):
             timed = profiler.timings.get(routine.layer, [])
-            candidates = [Candidate(str(r.descriptor), dict(r.params), t, len(r.layers)) for r, t in timed]
+            candidates = [
+                Candidate(str(r.descriptor), dict(r.params), t, len(r.layers), error(r) or None) for r, t in timed
+            ]
             candidates.sort(key=lambda candidate: (-candidate.covers, candidate.time))
+            floor = ceilings.floor(routine, are_cold)
             steps.append(
-                replace(step, time=seconds, floor=ceilings.floor(routine, are_cold), candidates=(*candidates,))
+                replace(step, time=seconds, floor=floor, error=error(routine) or None, candidates=(*candidates,))
             )
         return replace(plan, steps=tuple(steps))
 
@@ -184,5 +178,6 @@ class Optimizer:
         return self._result
 
 
-def _rank(item: Any) -> int | None:
-    return getattr(item, "ndim", None)
+def _tuned(profiler: Profiler) -> tuple[Plan, Program]:
+    with Optimizer(profiler) as optimizer:
+        return optimizer.optimize(), optimizer.program

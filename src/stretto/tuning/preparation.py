@@ -35,6 +35,9 @@ class Sample(NamedTuple):
         own = (inputs[source[0]].shape[source[1]] for source in graph.symbols.values() if source)
         return Sample(inputs, dict(zip(graph.symbols, [*inherited, *own], strict=True)))
 
+    def inherited(self, graph: Graph) -> list[int]:
+        return [self.sizes[name] for name, source in graph.symbols.items() if source is None]
+
 
 def prepare(source: Graph, pins: Mapping[str, int] | None = None) -> Graph:
     """The graph after all passes, with each output listed once and produced by a layer."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stretto.codegen.cpu import host
+from stretto.errors import InputError
 from stretto.formats.samples import load_samples
 from stretto.graph import Graph, Node, Value, dims
 from stretto.ops.evaluation import trace_graph
@@ -19,7 +20,7 @@ from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine
 from stretto.runtime import cache
 from stretto.tuning.catalog import Catalog, Offer
 from stretto.tuning.preparation import IS_BODY, Sample, broken_guards, prepare, prepare_for
-from stretto.tuning.selection import Priced, estimated, has_own
+from stretto.tuning.selection import Costs, Priced, estimated, has_own
 from stretto.tuning.trial import Bench, Trace, Trial, race
 
 Progress = Callable[[str, float, float], None]
@@ -28,6 +29,7 @@ Progress = Callable[[str, float, float], None]
 HOPELESS = 2.2  # A routine that is estimated at this many times the best is not timed.
 PROMISING = 1.25  # A routine whose first guess is slower than this many times the best is not refined.
 NEGLIGIBLE = 0.002  # Layers with less than this share of the estimated time keep their first guesses.
+LEAST_BYTE_TOLERANCE = 2e-3  # Below this, even one layer in 8 bits errs too much to be worth timing.
 MOST_SAMPLES = 16
 SMALL_CONSTANT = 16  # Constants up to this size, such as axes and scales, may shape a kernel.
 
@@ -49,10 +51,15 @@ class Profiler:
     ) -> None:
         self.source, self.options, self.started = graph, options or Options(), started
         self.progress: Progress = progress or (lambda *_: None)
-        self.graph, self.samples = _fit(graph, samples if IS_BODY in graph.attrs else _load(graph, samples, shapes))
+        limit = MOST_SAMPLES * (16 if self.options.metric else 4 if self.options.is_lossy else 1)
+        given = samples if IS_BODY in graph.attrs else _load(graph, samples, shapes, limit)
+        self.graph, self.samples = _fit(graph, given)
+        if self.options.is_lossy and IS_BODY not in graph.attrs:
+            _check_for_calibration(graph, self.samples if samples is not None else [])
         self.groups = _representative(self.samples)
         """The samples of the sizes at which candidates are timed, the middle size first."""
-        self.machine = Machine(host(self.options.isa), self.options.thread_count, self.groups[0][0].sizes)
+        is_lossy = self.options.is_lossy and len(self.samples) > 1
+        self.machine = Machine(host(self.options.isa), self.options.thread_count, self.groups[0][0].sizes, is_lossy)
         self.catalog = Catalog(self.graph, self.machine, self.options.routines)
         self.timings: dict[Node, list[Priced]] = {}
         """Every candidate that was timed, by the last layer that it computes."""
@@ -62,21 +69,22 @@ class Profiler:
     def profile(self, deadline: float = math.inf) -> None:
         """Time what is not timed yet, the costliest layers first, until ``time.monotonic`` reaches the deadline."""
         self._deadline = deadline
-        groups: dict[str, list[list[Offer]]] = {}
         if self._is_late():
             return
+        groups: dict[str, list[list[Offer]]] = {}
         for layer in self.graph.nodes:
-            offers = [offer for offer in self.catalog.offers[layer] if not offer.routine.runs_in_python]
-            if layer not in self.timings and (keyed := {o: k for o in offers if (k := self._offer_key(o))}):
-                groups.setdefault(cache.key_of("timings", self._machine_key, *keyed.values()), []).append([*keyed])
+            for offers in self._families(layer) if layer not in self.timings else ():
+                if keyed := {offer: key for offer in offers if (key := self._offer_key(offer))}:
+                    groups.setdefault(cache.key_of("timings", self._machine_key, *keyed.values()), []).append([*keyed])
         costs = {key: len(equal) * self._guess(equal[0][0].layers[-1]) for key, equal in groups.items()}
-        total = sum(costs.values())
+        total = sum(cost for key, cost in costs.items() if not groups[key][0][0].routine.is_narrow())
         for done, key in enumerate(sorted(groups, key=lambda key: -costs[key])):
             self.progress("Timing candidates", done, len(groups))
-            results = self._remembered(key, lambda: self._compete(groups[key][0], costs[key] > NEGLIGIBLE * total))
+            results = self._remembered(key, lambda: self._measure(groups[key][0], costs[key] > NEGLIGIBLE * total))
             for offers in groups[key] if results else ():
-                made = [(offers[index].make(params), seconds) for index, params, seconds in results]
-                self.timings[offers[0].layers[-1]] = [(routine, seconds) for routine, seconds in made if routine]
+                unit = anchor[1] if (anchor := self._anchor(offers)) else 1.0
+                made = [(offers[index].make(params), unit * seconds) for index, params, seconds in results]
+                self.timings.setdefault(offers[0].layers[-1], []).extend((r, seconds) for r, seconds in made if r)
         self.progress("Timing candidates", len(groups), len(groups))
         cache.trim()
 
@@ -84,6 +92,10 @@ class Profiler:
         """The layer's timed candidates or, if it has none of its own, its estimated ones."""
         timed = self.timings.get(layer, [])
         return timed if has_own(timed) else timed + estimated(self.catalog, layer)
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(self.candidates, self.adapter_time)
 
     def adapter_time(self, adapter: Routine) -> float:
         value = adapter.layer.output
@@ -135,17 +147,38 @@ class Profiler:
         race([trial], 0)
         return trial.time
 
-    def _compete(self, offers: Sequence[Offer], refine: bool) -> list[tuple[int, dict[str, Any], float]]:
+    def _families(self, layer: Node) -> list[list[Offer]]:
+        """The offers in float32, in 16 bits and in 8. Each family is timed and remembered by itself."""
+        families: list[list[Offer]] = [[], [], []]
+        for offer in self.catalog.offers[layer]:
+            if not offer.routine.runs_in_python:
+                families[offer.routine.is_narrow() + (offer.routine.narrow_type == "qint8")].append(offer)
+        is_strict = self.options.metric is None and (self.options.tolerance or 1) < LEAST_BYTE_TOLERANCE
+        return families[:2] if is_strict and families[0] else families
+
+    def _anchor(self, offers: Sequence[Offer]) -> Priced | None:
+        """Narrow candidates are timed as multiples of the layer's best in float32, which races with them."""
+        timed = self.timings.get(offers[0].layers[-1], []) if offers[0].routine.is_narrow() else []
+        wide = [entry for entry in timed if len(entry[0].layers) == 1 and not entry[0].is_narrow()]
+        return min(wide, key=lambda entry: entry[1], default=None)
+
+    def _measure(self, offers: Sequence[Offer], refine: bool) -> list[tuple[int, dict[str, Any], float]]:
+        anchor = self._anchor(offers)
+        return self._compete(offers, refine, [Trial(self._bench, anchor[0], self._traces)] if anchor else [])
+
+    def _compete(
+        self, offers: Sequence[Offer], refine: bool, anchors: list[Trial]
+    ) -> list[tuple[int, dict[str, Any], float]]:
         """The offer, parameters and seconds of every candidate tried for one layer."""
         entries = [(offer, routine) for offer in offers for routine in offer.defaults()]
         guesses: dict[Hashable, float] = {}
         for _, routine in sorted(entries, key=lambda entry: entry[1].busy_seconds()):
-            guesses.setdefault(_role(routine), routine.busy_seconds())
-        entries = [entry for entry in entries if entry[1].busy_seconds() <= HOPELESS * guesses[_role(entry[1])]]
+            guesses.setdefault(_rivalry(routine), routine.busy_seconds())
+        entries = [entry for entry in entries if entry[1].busy_seconds() <= HOPELESS * guesses[_rivalry(entry[1])]]
         owners = {Trial(self._bench, routine, self._traces): offer for offer, routine in entries if not self._is_late()}
         if not owners:
             return []
-        race(list(owners), 0.003)
+        race([*owners, *anchors], 0.003)
         finalists: dict[Trial, tuple[Offer, list[tuple[Routine, float]]]] = {}
         best: dict[Hashable, float] = {}
         refined: dict[type[Routine], Params] = {}
@@ -153,7 +186,9 @@ class Profiler:
         for trial, offer in sorted(owners.items(), key=lambda entry: (len(entry[1].layers), entry[0].time)):
             winner, recipe = trial, offer.recipe
             losers: list[tuple[Routine, float]] = []
-            if refine and first_times[trial] <= PROMISING * best.setdefault(_role(trial.routine), first_times[trial]):
+            if refine and first_times[trial] <= PROMISING * best.setdefault(
+                _rivalry(trial.routine), first_times[trial]
+            ):
                 # What suited a routine on the last layer alone will suit it on a longer run.
                 if len(offer.layers) > 1 and (earlier := refined.get(offer.routine)):
                     recipe = {name: [v for v in values if v == earlier.get(name)] for name, values in recipe.items()}
@@ -162,9 +197,10 @@ class Profiler:
                     refined[offer.routine] = winner.routine.params
             finalists[winner] = offer, losers
         if refine:
-            race(list(finalists), 0.02)
+            race([*finalists, *anchors], 0.02, drops_losers=not anchors)
+        unit = anchors[0].time if anchors else 1.0
         return [
-            (offers.index(offer), dict(routine.params), ratio * winner.time)
+            (offers.index(offer), dict(routine.params), ratio * winner.time / unit)
             for winner, (offer, losers) in finalists.items()
             for routine, ratio in [(winner.routine, 1.0), *losers]
         ]
@@ -211,9 +247,19 @@ class Profiler:
         )
 
 
-def _load(graph: Graph, samples: Any, shapes: Mapping[str, Sequence[int]] | None) -> list[Sample]:
-    feeds = load_samples(graph, samples, shapes, limit=MOST_SAMPLES)
+def _load(graph: Graph, samples: Any, shapes: Mapping[str, Sequence[int]] | None, limit: int) -> list[Sample]:
+    feeds = load_samples(graph, samples, shapes, limit)
     return [Sample.of(graph, [feed[value.name] for value in graph.inputs]) for feed in feeds]
+
+
+def _check_for_calibration(graph: Graph, samples: Sequence[Sample]) -> None:
+    if len(samples) < 2:
+        found = "one usable sample is too few" if samples else "there are none"
+        raise InputError(f"a tolerance needs real samples, some to calibrate on and some to hold out, and {found}")
+    for number, sample in enumerate(samples):
+        for value, array in zip(graph.inputs, sample.inputs):
+            if isinstance(array, np.ndarray) and array.dtype.kind == "f" and np.isnan(array).any():
+                raise InputError(f"sample {number} has NaNs in {value.name!r}, so no error can be measured on it")
 
 
 def _fit(source: Graph, samples: list[Sample]) -> tuple[Graph, list[Sample]]:
@@ -228,7 +274,7 @@ def _fit(source: Graph, samples: list[Sample]) -> tuple[Graph, list[Sample]]:
         return graph, usable
     least = {name: max(size, 1) for name, size in first.sizes.items()}
     shapes = {x.name: [dims.evaluate(size, least) for size in x.dims] for x in source.inputs if x.is_sized}
-    return _fit(source, _load(source, None, shapes))
+    return _fit(source, _load(source, None, shapes, 1))
 
 
 def _volume(sample: Sample) -> int:
@@ -243,6 +289,11 @@ def _representative(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [[sample for sample in samples if tuple(sample.sizes.values()) == sizes] for sizes in chosen]
 
 
-def _role(routine: Routine) -> Hashable:
+def role_of(routine: Routine) -> Hashable:
     """Equal for routines that can take each other's place."""
     return frozenset(routine.reads.items()), frozenset(routine.writes.items())
+
+
+def _rivalry(routine: Routine) -> Hashable:
+    """Equal for routines that can take each other's place at about the same accuracy."""
+    return role_of(routine), routine.narrow_type == "qint8" and "paired" in routine.name

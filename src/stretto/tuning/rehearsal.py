@@ -16,26 +16,26 @@ from stretto.graph import Node
 from stretto.routines.routine import Routine
 from stretto.tuning.contender import Contender, time_in_turns
 from stretto.tuning.profiler import Profiler
-from stretto.tuning.selection import Priced, Selection, has_own, identity, select
+from stretto.tuning.selection import Costs, Priced, identity
 
 PLANS = 3
-HANDICAP = 1.2  # On steps that have been rehearsed, so that rivals this close get their turn.
+HANDICAP = 1.2  # On steps that have been rehearsed, so that rivals this close get their turn; afterwards, on the rest.
 MOST_WEIGHT_BYTES = 2 << 30  # Of the plans that are held at once.
 
 
-def rehearse(profiler: Profiler, default: Contender, deadline: float) -> list[Contender]:
-    """The default plan and some others, timed."""
-    rivals, seen = [default], {*map(identity, default.selection.steps)}
-    for number in range(min(PLANS, max(1, MOST_WEIGHT_BYTES // (1 + len(default.program.weights))))):
+def rehearse(profiler: Profiler, costs: Costs, first: Contender, deadline: float) -> list[Contender]:
+    """A plan and some others, timed."""
+    rivals, seen = [first], {*map(identity, first.selection.steps)}
+    for number in range(min(PLANS, MOST_WEIGHT_BYTES // (1 + len(first.program.weights)))):
         if number and time.monotonic() > deadline:
             break
         profiler.progress("Rehearsing plans", number, PLANS)
 
         def candidates(layer: Node) -> list[Priced]:
-            priced = profiler.candidates(layer)
+            priced = costs.candidates(layer)
             return [(step, cost * (HANDICAP if number and identity(step) in seen else 1)) for step, cost in priced]
 
-        selection = select(profiler.catalog, candidates, profiler.adapter_time)
+        selection = Costs(candidates, costs.adapter_time).select(profiler.catalog)
         if not seen.issuperset(map(identity, selection.steps)):
             rivals.append(Contender(profiler.catalog, selection))
             seen.update(map(identity, selection.steps))
@@ -43,24 +43,23 @@ def rehearse(profiler: Profiler, default: Contender, deadline: float) -> list[Co
     return rivals
 
 
-def best_of(profiler: Profiler, rivals: list[Contender]) -> Selection:
-    """The cheapest combination of the rivals' steps."""
+def rehearsed_costs(profiler: Profiler, rivals: list[Contender]) -> Costs:
+    """The times of the rivals' steps. Other candidates are taken to slow down as much as their layer's did."""
     times: dict[Hashable, list[float]] = defaultdict(list)
     steps: dict[Node, dict[Hashable, Routine]] = defaultdict(dict)
     for rival in rivals:
         for step, seconds in zip(rival.selection.steps, rival.step_times()):
             times[identity(step)].append(seconds)
             steps[step.layer][identity(step)] = step
-
-    def candidates(layer: Node) -> list[Priced]:
-        rehearsed = [(step, statistics.mean(times[key])) for key, step in steps[layer].items()]
-        if has_own(rehearsed):
-            return rehearsed
-        return rehearsed + [
-            (step, HANDICAP * cost) for step, cost in profiler.candidates(layer) if len(step.layers) == 1
-        ]
+    priced: dict[Node, list[Priced]] = {}
+    for layer in profiler.graph.nodes:
+        means, tried = {key: statistics.mean(times[key]) for key in steps[layer]}, profiler.candidates(layer)
+        ratios = [means[identity(step)] / cost for step, cost in tried if identity(step) in means and cost]
+        factor = HANDICAP * max([1.0, *ratios]) if len(rivals) > 1 else statistics.mean(ratios or [1.0])
+        priced[layer] = [(step, means[key]) for key, step in steps[layer].items()]
+        priced[layer] += [(step, factor * cost) for step, cost in tried if identity(step) not in means]
 
     def adapter_time(adapter: Routine) -> float:
         return statistics.mean(times.get(identity(adapter)) or [profiler.adapter_time(adapter)])
 
-    return select(profiler.catalog, candidates, adapter_time)
+    return Costs(priced.__getitem__, adapter_time)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stretto.graph import Node
 from stretto.plan import Step
@@ -21,6 +22,14 @@ class Selection:
     steps: list[Routine]
     cost: float
     proven: bool
+
+
+class Costs(NamedTuple):
+    candidates: Callable[[Node], list[Priced]]
+    adapter_time: Callable[[Routine], float]
+
+    def select(self, catalog: Catalog) -> Selection:
+        return select(catalog, self.candidates, self.adapter_time)
 
 
 def select(
@@ -49,7 +58,11 @@ def estimated(catalog: Catalog, layer: Node) -> list[Priced]:
     """Each offer's first guess at its estimated cost. Those without one count only if nothing else is allowed."""
     routines = [routine for offer in catalog.offers[layer] for routine in offer.defaults()]
     priced = [(routine, cost) for routine in routines if (cost := routine.estimate()) is not None]
-    return priced if has_own(priced) else [(routine, routine.busy_seconds()) for routine in routines]
+    if has_own(priced):
+        return priced
+    priced = [(routine, routine.busy_seconds()) for routine in routines]
+    wide = [entry for entry in priced if not entry[0].is_narrow()]
+    return wide if has_own(wide) else priced
 
 
 def identity(routine: Routine) -> tuple:

@@ -86,7 +86,7 @@ def geometric_mean(times: ArrayLike) -> np.ndarray:
     return np.prod(np.power(times, 1 / np.shape(times)[0]), axis=0)
 
 
-def race(trials: Sequence[Trial], seconds: float) -> None:
+def race(trials: Sequence[Trial], seconds: float, drops_losers: bool = True) -> None:
     """Time rivals in turns, so that drift falls on all alike, for about that long each."""
     for trial in trials:
         trial.samples = []
@@ -96,8 +96,8 @@ def race(trials: Sequence[Trial], seconds: float) -> None:
             trial.sample()
         if turn >= 3:
             best = min(trial.time for trial in running)
-            running = [trial for trial in running if trial.time <= LOSER * best]
-            if turn >= 7 and (turn * best > seconds or len(running) == 1):
+            running = [trial for trial in running if trial.time <= LOSER * best or not drops_losers]
+            if turn >= 7 and (turn * best > seconds / (1 if drops_losers else 3) or len(running) == 1):
                 break
 
 

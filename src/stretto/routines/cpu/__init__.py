@@ -11,6 +11,7 @@ from stretto.routines.cpu import (  # noqa: F401
     grid_sample,
     matmul,
     movement,
+    narrow_gemm,
     normalization,
     pad,
     recurrent,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
-from stretto.codegen.control import blocks
+from stretto.codegen.control import blocks, loop
 from stretto.codegen.memory import Array
 from stretto.codegen.values import Index, maximum, minimum
 from stretto.graph import Node, Value
@@ -15,15 +15,18 @@ from stretto.routines.cpu.depthwise import AveragePool, Depthwise, MaxPool
 from stretto.routines.cpu.lines import Band, LineRoutine, is_image
 from stretto.routines.cpu.lookahead import Lookahead
 from stretto.routines.cpu.matrices import Matrices, is_pointwise
-from stretto.routines.cpu.product import Blocking, Panel, Product
+from stretto.routines.cpu.narrow import narrow_product
+from stretto.routines.cpu.precisions import PRECISIONS, Activations, Precision
+from stretto.routines.cpu.product import Blocking, Panel, Product, Row
 from stretto.routines.cpu.resize import Resize, Spread
 from stretto.routines.cpu.rows import Put, Rows, Sink, is_float_layer, unravel
 from stretto.routines.cpu.stem import Stem
 from stretto.routines.forward import Forward, Kernel
 from stretto.routines.layout import LAST, byte_count
-from stretto.routines.routine import BYTES_PER_SECOND, STAGE_SECONDS, Params, Recipe, Routine, register
+from stretto.routines.routine import BYTES_PER_SECOND, STAGE_SECONDS, Noise, Params, Recipe, Routine, register
 
 MOST_LAYERS = 6
+LONGEST_RUN, ROW_CYCLES = 128, 6
 
 
 class Pointwise(LineRoutine):
@@ -51,14 +54,59 @@ class Pointwise(LineRoutine):
         weights = Product(kernel, matrices.weights(), matrices.bias(), blocking)
         for y in band.lines():
             pixels = band.source(y)
-            for column, count in blocks(matrices.columns, tile.width(self.cpu)):
-                assert isinstance(count, int)
+            self.multiply(weights, Array(pixels.data, (pixels.strides[0], 1)), band, y, 0, kernel.size(width))
 
-                def finish(x: Index, sums: Grid) -> None:
-                    store_tile(sums, band.put_at(y, x, column), count, matrices.instructions)
+    def multiply(self, weights: Product, left: Array, band: Band, y: Index, first: Index, count: Index) -> None:
+        for column, width in blocks(weights.columns, weights.tile.width(self.cpu)):
 
-                left = Array(pixels.data, (pixels.strides[0], 1))
-                weights.multiply(left, kernel.size(width), Panel(0, column, count), finish, band.ahead)
+            def finish(x: Index, sums: Grid) -> None:
+                store_tile(sums, band.put_at(y, first + x, column), width, Matrices(self.layer).instructions)
+
+            weights.multiply(left, count, Panel(0, column, width), finish, band.ahead)
+
+
+class NarrowPointwise(Pointwise):
+    """It rounds a run of pixels at a time, and offers itself only where that is likely to pay."""
+
+    precision: Precision
+
+    def params_recipe(self) -> Recipe | None:
+        if not (wide := super().params_recipe()) or not (matrices := Matrices(self.layer)).is_finite():
+            return None
+        sizes = self.machine.typical(self.layer.output.dims[3]), matrices.depth, matrices.columns
+        tiles = self.precision.tiles(self.cpu, *sizes, spare=2)
+        rounding = sizes[0] * (ROW_CYCLES + 3 * ceil_div(matrices.depth, self.cpu.lanes))
+        own = self.precision.cycles(self.cpu, Tile.parse(tiles[0]), *sizes) + rounding
+        return {"tile": tiles} if own < 0.9 * Tile.parse(str(wide["tile"][0])).cycles(self.cpu, *sizes) else None
+
+    def init(self, params: Params) -> None:
+        super().init(params)
+        self.tile, self.matrices = Tile.parse(params["tile"]), Matrices(self.layer)
+        self.part = self.precision.part(self.cpu, self.tile, self.matrices.depth, 256)
+
+    def cycles(self) -> float:
+        return super().cycles() / self.precision.arithmetic.terms * 1.5
+
+    def work_per_line(self) -> float:
+        return super().work_per_line() / self.precision.arithmetic.terms
+
+    def noises(self) -> Sequence[Noise]:
+        return [Noise(self.layer, self.precision.noise(self.tile, self.part))]
+
+    def compute(self, kernel: Kernel, band: Band) -> None:
+        matrices, width = self.matrices, self.layer.output.dims[3]
+        run = round_up(ceil_div(typical := self.machine.typical(width), ceil_div(typical, LONGEST_RUN)), self.tile.rows)
+        blocking, known = (
+            Blocking(self.tile, width, run, self.part, prefetches=False),
+            Activations.of(matrices.x, self.machine, 1, matrices.depth),
+        )
+        weights = narrow_product(kernel, matrices.weights(), matrices.bias(), blocking, self.precision, known)
+        left = weights.rows_buffer()
+        for y in band.lines():
+            for first in loop(0, kernel.size(width), run):
+                count, pixels = minimum(kernel.size(width) - first, run), band.source(y).starting_at(first)
+                weights.take_rows(count, pixels.at, lambda x: Row(0, x, left))
+                self.multiply(weights, left, band, y, first, count)
 
 
 LINKS: Sequence[type[LineRoutine]] = (Depthwise, Pointwise, MaxPool, AveragePool, Resize, Spread)
@@ -72,6 +120,7 @@ class Chain(Routine):
     name = "chain"
     ops = ("Conv", "MaxPool", "AveragePool", "Resize", "Spread")
     pitched = True
+    kinds: Sequence[type[LineRoutine]] = LINKS
 
     @classmethod
     def covers(cls, layer: Node, only_reader: Mapping[Value, Node]) -> Iterable[Sequence[Node]]:
@@ -184,7 +233,7 @@ class Chain(Routine):
     def _links(self) -> list[LineRoutine]:
         links = []
         for layer in self.layers:
-            kinds: Sequence[type[LineRoutine]] = [*LINKS, Stem] if layer is self.layers[0] else LINKS
+            kinds: Sequence[type[LineRoutine]] = [*self.kinds, Stem] if layer is self.layers[0] else self.kinds
             made = (kind((layer,), self.machine) for kind in kinds if layer.op in kind.ops)
             if not (link := next((link for link in made if link.params_recipe() is not None), None)):
                 return []
@@ -201,6 +250,26 @@ class Chain(Routine):
 
     def _bytes(self, value: Value) -> int:
         return self.machine.typical(byte_count(value))
+
+
+class NarrowChain(Chain):
+    level = "faster"
+
+    def _links(self) -> list[LineRoutine]:
+        links = super()._links() if self.kinds[0].precision.suits(self.cpu) else []  # type: ignore[attr-defined]
+        return links if any(isinstance(link, NarrowPointwise) for link in links) else []
+
+    def noises(self) -> Sequence[Noise]:
+        return [noise for link in self.links for noise in link.noises()]
+
+    def estimate(self) -> None:
+        return None
+
+
+for _name in ("Int16", "Int8", "Int8Unsaturated"):
+    _precision = PRECISIONS[_name]
+    _link = type(f"Pointwise{_name}", (NarrowPointwise,), {"precision": _precision})
+    register(type(f"Chain{_name}", (NarrowChain,), {"narrow_type": _precision.dtype, "kinds": (_link, *LINKS)}))
 
 
 class _Ring:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from stretto.codegen.control import loop, tiles
 from stretto.codegen.cpu import Cpu
+from stretto.codegen.dots import FLOAT32, Arithmetic
 from stretto.codegen.function import current
 from stretto.codegen.memory import Array, Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, constant, fma, minimum
@@ -108,7 +110,7 @@ def pack_panels(weights: np.ndarray, tile: Tile, cpu: Cpu) -> np.ndarray:
     """
     *outer, depth, columns = weights.shape
     padded = round_up(columns, cpu.lanes // tile.fold)
-    dtype = weights.dtype if weights.itemsize == 2 else np.float32
+    dtype = np.float32 if weights.dtype == np.float64 else weights.dtype
     packed, column_size = np.zeros(weights.size // columns * padded, dtype), weights.size // columns
     for start in range(0, columns, tile.width(cpu)):
         stop = min(start + tile.width(cpu), padded)
@@ -124,12 +126,13 @@ def panel_at(data: Pointer, tile: Tile, columns: int) -> Array:
 
 
 class Sums:
-    """A tile of sums in registers, ``height`` rows by ``columns`` columns, folded or paired as ``tile`` says."""
+    """A tile of sums in registers, ``height`` rows by ``columns`` columns, folded or paired as ``tile`` says.
+    Its depth counts words, which hold several terms in narrow arithmetic."""
 
-    def __init__(self, height: int, columns: int, tile: Tile | None = None) -> None:
-        self.lanes = current().cpu.lanes
+    def __init__(self, height: int, columns: int, tile: Tile | None = None, arithmetic: Arithmetic = FLOAT32) -> None:
+        self.lanes, self._arithmetic = current().cpu.lanes, arithmetic
         self.fold, self._paired = (tile.fold, tile.paired) if tile else (1, False)
-        zero, vectors = constant(0, lanes=self.lanes), ceil_div(columns * self.fold, self.lanes)
+        zero, vectors = constant(0, arithmetic.total, self.lanes), ceil_div(columns * self.fold, self.lanes)
         self.registers = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
 
     def start(self, initial: Callable[[int, int], Val] | None) -> None:
@@ -162,7 +165,7 @@ class Sums:
         sums = [[total.value for total in row] for row in self.registers]
         if self.fold == 1:
             return sums
-        return [[*map(_neighbours_added, row[::2], [*row[1::2], row[-1]])] for row in sums]
+        return [[*map(_neighbours, row[::2], [*row[1::2], row[-1]])] for row in sums]
 
     def _unrolling(self, depth: Index) -> Sequence[int]:
         if self._paired:
@@ -180,20 +183,21 @@ class Sums:
             weights = self._weights(right, k, columns)
             for r, row in enumerate(sums):
                 x = self._broadcast(left.at(r, k))
-                row[:] = [fma(x, w, total) for w, total in zip(weights, row)]
+                row[:] = [self._arithmetic.dot(x, w, total) for w, total in zip(weights, row)]
 
     def _paired_step(self, sums: Grid, left: Array, right: Array, k: int) -> None:
-        has_few_registers = current().cpu.registers < 32
+        dot, add = self._arithmetic.dot, self._arithmetic.add
+        has_few_registers = current().cpu.registers < 32 and self._arithmetic is FLOAT32
         first, second = self._weights(right, k, None), self._weights(right, k + 1, None)
         for r, row in enumerate(sums):
             x0, x1 = self._broadcast(left.at(r, k)), self._broadcast(left.at(r, k + 1))
             for v, (w0, w1) in enumerate(zip(first, second)):
                 if is_paired(r):
-                    row[v] = fma(x0 + w1, x1 + w0, row[v])
+                    row[v] = dot(add(x0, w1), add(x1, w0), row[v])
                 elif has_few_registers:
                     row[v] += fma(x1, w1, x0 * w0)  # So few sums cannot hide two multiply-adds in a row.
                 else:
-                    row[v] = fma(x1, w1, fma(x0, w0, row[v]))
+                    row[v] = dot(w1, x1, dot(x0, w0, row[v]))
 
     def _weights(self, right: Array, k: int, columns: Index | None) -> list[Val]:
         starts = range(0, len(self.registers[0]) * self.lanes, self.lanes)
@@ -201,17 +205,19 @@ class Sums:
 
     def _broadcast(self, element: Pointer) -> Val:
         if self.fold == 1:
-            return element[0].splat(self.lanes)
+            return (element if self._arithmetic is FLOAT32 else element.as_type("int32"))[0].splat(self.lanes)
         return element.load(2).bits_as("float64").splat(self.lanes // 2).bits_as("float32")
 
 
-def _neighbours_added(a: Val, b: Val) -> Val:
-    return a.shuffle(range(0, 2 * a.lanes, 2), b) + a.shuffle(range(1, 2 * a.lanes, 2), b)
+def _neighbours(a: Val, b: Val, combine: Callable[[Val, Val], Val] = operator.add) -> Val:
+    return combine(a.shuffle(range(0, 2 * a.lanes, 2), b), a.shuffle(range(1, 2 * a.lanes, 2), b))
 
 
-def lane_totals(square: Sequence[Val]) -> Val:
-    """The sum of each vector's lanes, for as many vectors as one has lanes."""
-    return square[0] if len(square) == 1 else lane_totals([*map(_neighbours_added, square[::2], square[1::2])])
+def lane_totals(square: Sequence[Val], combine: Callable[[Val, Val], Val] = operator.add) -> Val:
+    """The total of each vector's lanes, for as many vectors as one has lanes."""
+    while len(square) > 1:
+        square = [_neighbours(a, b, combine) for a, b in zip(square[::2], square[1::2])]
+    return square[0]
 
 
 def is_paired(row: int) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 import numpy as np
 
 from stretto.codegen.control import loop
-from stretto.codegen.memory import Array
+from stretto.codegen.memory import Array, Pointer
 from stretto.codegen.values import Index
 from stretto.graph import Node, Value, dims
 from stretto.graph.dims import ceil_div
@@ -16,9 +16,9 @@ from stretto.routines.cpu.blocked import Block, Blocked, Multiply
 from stretto.routines.cpu.contraction import LATENCY, Grid, ranked_tiles, store_tile
 from stretto.routines.cpu.halves import FEW_ROWS, halved, suits_halves
 from stretto.routines.cpu.lookahead import Lookahead, Region
-from stretto.routines.cpu.matrices import matrices_of
+from stretto.routines.cpu.matrices import is_rectified, matrices_of
 from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
-from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
+from stretto.routines.cpu.product import Blocking, Panel, Product, Row, odd_pitch
 from stretto.routines.cpu.rows import Rows, Sink, replaceable_extras
 from stretto.routines.cpu.sparse import DENSE, SparseProduct
 from stretto.routines.forward import Forward, Kernel
@@ -60,10 +60,13 @@ class Gemm(Blocked):
 
     def best_height(self, rows: int) -> int:
         """Small weights stay in cache while few rows pass. Large ones should be fetched once, for many rows."""
-        is_large = 4 * self.depth * self.columns > self.cpu.l2 // 2
-        height = self.cpu.l2 // (4 * min(self.depth, 1024)) if is_large else min(48, rows // self.machine.threads)
+        is_large = self.row_bytes() * self.columns > self.cpu.l2 // 2
+        height = self.cpu.l2 // min(self.row_bytes(), 4096) if is_large else min(48, rows // self.machine.threads)
         is_copied = self.product.rewrites_rows or not self.matrices.in_place
-        return min(height, self.cpu.l2 // (4 * self.depth)) if is_copied else height
+        return min(height, self.cpu.l2 // self.row_bytes()) if is_copied else height
+
+    def row_bytes(self) -> int:
+        return 4 * self.depth
 
     def depths(self) -> list[int]:
         parts = [n for n in range(64, self.depth, 8) if self.depth % n == 0] + [self.depth]
@@ -72,6 +75,7 @@ class Gemm(Blocked):
     def init(self, params: Params) -> None:
         self.describe()
         super().init(params)
+        self.part = params["depth"]
         self.declare([*self.matrices.operands, *self.layer.extras], self.matrices.layout)
         self.overwrites = [value for value in replaceable_extras(self.layer) if value not in self.matrices.operands]
 
@@ -92,7 +96,8 @@ class Gemm(Blocked):
         super().compile(forward)
         # Where only the call knows whether it has few rows, it runs one of two stages.
         half = HalfGemm(self.layers, self.machine)
-        if not isinstance(self.rows, int) and self.name != half.name and (recipe := half.params_recipe()):
+        is_wide = self.name != half.name and not self.is_narrow()
+        if not isinstance(self.rows, int) and is_wide and (recipe := half.params_recipe()):
             half.init({name: values[0] for name, values in recipe.items()})
             half.compile(forward)
             is_few = dims.minimum(dims.maximum(FEW_ROWS + 1 - self.rows, 0), 1)
@@ -102,9 +107,11 @@ class Gemm(Blocked):
     def weights(self) -> np.ndarray:
         return self.matrices.weights()
 
+    def make_product(self, kernel: Kernel, blocking: Blocking) -> Product:
+        return self.product(kernel, self.weights(), self.matrices.bias(), blocking)
+
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
-        blocking = Blocking(self.tile, self.rows, self.height, self.params["depth"])
-        product = self.product(kernel, self.weights(), self.matrices.bias(), blocking)
+        product = self.make_product(kernel, Blocking(self.tile, self.rows, self.height, self.part))
         sink = Sink.of(kernel, self.layer, self.matrices.layout)
         left = self._left(kernel, product, block, number)
 
@@ -131,7 +138,7 @@ class Gemm(Blocked):
             if 4 * rows * size >= self.cpu.l2 and tensor.outer.strides == [size] and self.layer.op != "ConvTranspose":
                 start = tensor.outer.at(block.first + block.count) + column * (self.height * size) // self.columns
                 regions.append(Region(start, self.height * size * width / self.columns))
-        return Lookahead(regions, self.depth * self.height / product.tile.rows)
+        return Lookahead(regions, product.depth * self.height / product.tile.rows)
 
     def _left(self, kernel: Kernel, product: Product, block: Block, number: Index) -> Array:
         if self.matrices.in_place:
@@ -142,13 +149,19 @@ class Gemm(Blocked):
         left = product.rows_buffer()
         if not self.matrices.in_place:
             rows = Array(kernel.scratch(odd_pitch(self.depth)), (0, 1)) if product.rewrites_rows else left
+
+        def source(row: Index) -> Pointer:
+            if not self.matrices.in_place:
+                self.matrices.gatherer(kernel)(block.group, block.first + row, rows.at(row))
+            return rows.at(row)
+
         with kernel.once_per(number):
             product.begin_block()
-            for row in loop(block.count):
-                if not self.matrices.in_place:
-                    self.matrices.gatherer(kernel)(block.group, block.first + row, rows.at(row))
-                if product.rewrites_rows:
-                    product.take_row(block.group, row, rows.at(row), left)
+            if product.rewrites_rows:
+                product.take_rows(block.count, source, lambda row: Row(block.group, row, left))
+            else:
+                for row in loop(block.count):
+                    source(row)
         return left
 
 
@@ -193,8 +206,8 @@ class SparseGemm(Gemm):
     product = SparseProduct
 
     def tiles(self, rows: int) -> list[str]:
-        needed, w = ceil_div(self.columns, self.cpu.lanes), self.matrices.w
-        if self.groups > 1 or needed < LATENCY or self.depth < 32 or not np.isfinite([w.max(), w.min()]).all():
+        needed = ceil_div(self.columns, self.cpu.lanes)
+        if self.groups > 1 or needed < LATENCY or self.depth < 32 or not self.matrices.is_finite():
             return []
         limits = (16, 24, 8) if rows < 4 else (8, 12)
         widths = (ceil_div(needed, ceil_div(needed, min(limit, self.cpu.registers - 4))) for limit in limits)
@@ -221,13 +234,4 @@ class SparseGemm(Gemm):
         return super().weight_bytes() // (2 if self.machine.typical(self.rows) == 1 else 1)
 
     def estimate(self) -> float | None:
-        return super().estimate() if _is_rectified(self.matrices.x) else None
-
-
-def _is_rectified(value: Value) -> bool:
-    while (layer := value.producer) and not layer.epilogue and layer.op in ("MaxPool", "Reshape", "Flatten"):
-        value = layer.input(0)
-    if not (formula := layer and (layer.epilogue or layer.attrs.get("formula"))):
-        return False
-    last = formula.terms[-1]
-    return last.op == "Relu" or (last.op == "Clip" and formula.terms[last.args[1]].attrs == (("value", 0),))
+        return super().estimate() if is_rectified(self.matrices.x) else None

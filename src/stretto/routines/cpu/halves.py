@@ -29,11 +29,11 @@ def halved(weights: np.ndarray, cpu: Cpu) -> np.ndarray | None:
 
 
 def widened(stored: Val) -> Val:
-    """A vector of weights as float32."""
+    """A vector of weights as float32, unless they are words of several terms."""
     if stored.dtype == "uint16":
         return (stored.to("uint32") << 16).bits_as("float32")
     if stored.dtype == "float16":  # In one instruction, whereas ``to`` serves any processor.
         builder, lanes = current().builder, stored.lanes
         halves = builder.bitcast(stored.ir, ir.VectorType(ir.HalfType(), lanes))
         return Val(builder.fpext(halves, ir.VectorType(ir.FloatType(), lanes)), "float32", lanes)
-    return stored
+    return stored.to("float32") if stored.dtype in ("int8", "int16") else stored

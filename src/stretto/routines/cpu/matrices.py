@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,6 +23,9 @@ Gather = Callable[[Index, Index, Pointer], None]
 """Writes one row of the left matrix, given its group and number."""
 
 
+_finite: WeakKeyDictionary[Value, bool] = WeakKeyDictionary()
+
+
 class Matrices:
     """A Linear or a 1×1 convolution, whose input already is the left matrix. There is one product for each group."""
 
@@ -36,6 +40,12 @@ class Matrices:
         self.rows: Dim = product(shape[:-1] if self.layout == FIRST else (shape[0], *shape[2:]))
         self.columns: int = self.w.shape[1] if self.layout == FIRST else len(self.w) // self.groups
         self.depth: int = self.w.size // (self.groups * self.columns)
+
+    def is_finite(self) -> bool:
+        """Whether all weights are. Many candidates ask, so the answer is kept."""
+        if (weights := self.layer.input(1)) not in _finite:
+            _finite[weights] = bool(np.isfinite([self.w.max(), self.w.min()]).all())
+        return _finite[weights]
 
     def weights(self) -> np.ndarray:
         """``[groups, depth, columns]``, with the channel as the depth's innermost part."""
@@ -168,3 +178,12 @@ def is_pointwise(layer: Node) -> bool:
         return layer.op == "Linear"
     shape = window(layer)
     return {*shape.kernel, *shape.strides} == {1} and {*shape.pads_begin, *shape.pads_end} == {0}
+
+
+def is_rectified(value: Value) -> bool:
+    while (layer := value.producer) and not layer.epilogue and layer.op in ("MaxPool", "Reshape", "Flatten"):
+        value = layer.input(0)
+    if not (formula := layer and (layer.epilogue or layer.attrs.get("formula"))):
+        return False
+    last = formula.terms[-1]
+    return last.op == "Relu" or (last.op == "Clip" and formula.terms[last.args[1]].attrs == (("value", 0),))

@@ -78,8 +78,8 @@ class PairedProduct(Product):
 
     def __init__(self, kernel: Kernel, weights: np.ndarray, bias: np.ndarray | None, blocking: Blocking) -> None:
         weights, by_term, by_column = balance(weights)
-        super().__init__(kernel, weights, bias, blocking)
-        self.by_term, self.by_column = self.table(by_term), self.table(by_column)
+        super().__init__(kernel, weights, bias, blocking, by_column)
+        self.by_term = self.table(by_term)
         self.cross = self.table(-np.einsum("mkn,mkn->mn", weights[:, ::2], weights[:, 1::2]))
         self.notes = Array(kernel.scratch(self.matrices * blocking.height * 3), (blocking.height * 3, 3, 1))
         self.has_wild_rows, self.plain_sums = kernel.scratch(1, "bool"), self.scratch_rows(self.pitch)
@@ -136,10 +136,6 @@ class PairedProduct(Product):
             sums.start(
                 lambda r, v: where(notes.at(0, r)[IS_WILD].differs(0.0), plain.at(r, v * lanes).load(), paired[r][v])
             )
-        starts = range(0, panel.width, lanes)
-        factors = [self.by_column.at(panel.matrix, panel.column + n).load() for n in starts]
-        scaled = [[total * notes.at(0, r)[SCALE] for total in line] for r, line in enumerate(sums.result())]
-        if not self.bias:
-            return [[*map(operator.mul, line, factors)] for line in scaled]
-        biases = [self.bias.at(panel.matrix, panel.column + n).load() for n in starts]
-        return [[*map(fma, line, factors, biases)] for line in scaled]
+        return self.scaled(
+            [[total * notes.at(0, r)[SCALE] for total in line] for r, line in enumerate(sums.result())], panel
+        )

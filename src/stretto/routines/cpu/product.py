@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from stretto.codegen.control import either, loop, tiles
+from stretto.codegen.dots import FLOAT32
 from stretto.codegen.memory import Array, Pointer
-from stretto.codegen.values import Index, Val, equal, minimum
+from stretto.codegen.values import Index, Val, equal, fma, minimum
 from stretto.graph import Dim, Expr
 from stretto.graph.dims import ceil_div, round_up
 from stretto.routines.cpu.contraction import Grid, Sums, Tile, pack_panels, panel_at, put_into, store_tile
@@ -44,24 +47,40 @@ class Panel:
     width: int
 
 
+class Row(NamedTuple):
+    """The place of a row, in the left operand of one of the weight matrices."""
+
+    matrix: Index
+    number: Index
+    left: Array
+
+
 class Product:
     """The plain product with weights ``[matrices, depth, columns]``. While one part of a panel is in use, the next
-    is prefetched."""
+    is prefetched. The sums are multiplied ``by_column``, if that is given, before the bias is added."""
 
     rewrites_rows = False
-    """Whether each row must pass through ``take_row``."""
+    """Whether each row must pass through ``take_rows``."""
+    arithmetic = FLOAT32
 
-    def __init__(self, kernel: Kernel, weights: np.ndarray, bias: np.ndarray | None, blocking: Blocking) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        weights: np.ndarray,
+        bias: np.ndarray | None,
+        blocking: Blocking,
+        by_column: np.ndarray | None = None,
+    ) -> None:
         self.kernel, self.cpu, self.blocking, self.tile = kernel, kernel.function.cpu, blocking, blocking.tile
         self.matrices, self.depth, self.columns = weights.shape
         self.weights = kernel.constant(pack_panels(weights, self.tile, self.cpu))
-        self.bias = None if bias is None else self.table(bias)
+        self.bias, self.by_column = (None if numbers is None else self.table(numbers) for numbers in (bias, by_column))
         self.pitch = round_up(self.tile.width(self.cpu), self.cpu.lanes)
         self.partial = self.scratch_rows(self.pitch) if blocking.part < self.depth else None
 
-    def table(self, numbers: np.ndarray) -> Array:
+    def table(self, numbers: np.ndarray, dtype: type = np.float32) -> Array:
         """Constants by matrix and by column or term, padded so that whole vectors can be loaded."""
-        padded = np.pad(numbers, [(0, 0), (0, -numbers.shape[1] % self.cpu.lanes)]).astype(np.float32)
+        padded: np.ndarray = np.pad(numbers, [(0, 0), (0, -numbers.shape[1] % self.cpu.lanes)]).astype(dtype)
         return Array(self.kernel.constant(padded), (padded.shape[1], 1))
 
     def scratch_rows(self, pitch: int) -> Array:
@@ -73,6 +92,12 @@ class Product:
 
     def begin_block(self) -> None:
         """Called before a block's rows are taken."""
+
+    def take_rows(self, count: Index, source: Callable[[Index], Pointer], row: Callable[[Index], Row]) -> None:
+        """Take so many rows, in order. A source need only last until the next is asked for."""
+        for index in loop(count):
+            matrix, number, left = row(index)
+            self.take_row(matrix, number, source(index), left)
 
     def take_row(self, matrix: Index, row: Index, source: Pointer, left: Array) -> None:
         """Put a row into ``left`` in the form that ``multiply`` wants. It may lie there already."""
@@ -102,19 +127,22 @@ class Product:
                 else Lookahead(following, part * passes)
             )
             for row, height in tiles(count, heights):
-                sums = Sums(height, panel.width, tile)
-                for is_first in either(equal(k, 0)):
-                    sums.start(self.start(panel, row) if is_first else self.resume(row))
+                sums = Sums(height, panel.width, tile, self.arithmetic)
+                self.begin_tile(sums, panel, row, k)
                 terms = self.terms(left, row, k), weights.starting_at(k), part
                 sums.add_products(*terms, ahead=[own, *ahead])
-                self.hand_on(sums, panel, row, equal(k + part, self.depth), finish)
+                self.end_tile(sums, panel, row, k, finish)
+
+    def begin_tile(self, sums: Sums, panel: Panel, row: Index, k: Index) -> None:
+        for is_first in either(equal(k, 0)):
+            sums.start(self.start(panel, row) if is_first else self.resume(row))
 
     def terms(self, left: Array, row: Index, k: Index) -> Array:
         return left.starting_at(row, k)
 
     def start(self, panel: Panel, row: Index) -> Callable[[int, int], Val] | None:
         """What the sums of a tile start from, if not zero."""
-        if self.bias is None:
+        if self.bias is None or self.by_column:
             return None
         bias = self.bias.at(panel.matrix, panel.column)
         return lambda r, v: (bias + v * self.cpu.lanes).load()
@@ -124,15 +152,22 @@ class Product:
         earlier = self.partial.starting_at(row)
         return lambda r, v: earlier.at(r, v * self.cpu.lanes).load()
 
-    def hand_on(self, sums: Sums, panel: Panel, row: Index, is_complete: bool | Val, finish: Finish) -> None:
-        for is_last in either(is_complete):
+    def end_tile(self, sums: Sums, panel: Panel, row: Index, k: Index, finish: Finish) -> None:
+        for is_last in either(k + self.blocking.part >= self.depth):
             if is_last:
                 finish(row, self.complete(sums, panel, row))
             elif self.partial:
                 store_tile(sums.result(), put_into(self.partial.starting_at(row)), self.pitch)
 
     def complete(self, sums: Sums, panel: Panel, row: Index) -> Grid:
-        return sums.result()
+        return self.scaled(sums.result(), panel) if self.by_column else sums.result()
+
+    def scaled(self, sums: Grid, panel: Panel) -> Grid:
+        def loaded(table: Array) -> list[Val]:
+            return [table.at(panel.matrix, panel.column + n).load() for n in range(0, panel.width, self.cpu.lanes)]
+
+        tables = [loaded(table) for table in (self.by_column, self.bias) if table]
+        return [[*map(fma if self.bias else operator.mul, line, *tables)] for line in sums]
 
 
 def tile_count(rows: Index, heights: Sequence[int]) -> Index:

@@ -31,10 +31,19 @@ class SparseProduct(Product):
 
     rewrites_rows = True
 
-    def __init__(self, kernel: Kernel, weights: np.ndarray, bias: np.ndarray | None, blocking: Blocking) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        weights: np.ndarray,
+        bias: np.ndarray | None,
+        blocking: Blocking,
+        by_column: np.ndarray | None = None,
+    ) -> None:
         cpu, vector_count = kernel.function.cpu, blocking.tile.vectors
         dense_rows = min(max(1, (cpu.registers - 1) // vector_count - 1), blocking.height)
-        super().__init__(kernel, weights, bias, replace(blocking, tile=Tile(dense_rows, vector_count), rows=None))
+        super().__init__(
+            kernel, weights, bias, replace(blocking, tile=Tile(dense_rows, vector_count), rows=None), by_column
+        )
         self.part, self.parts = blocking.part, ceil_div(self.depth, blocking.part)
         self.masks = Array(kernel.scratch(self.parts * blocking.height, "int64"), (blocking.height, 1))
         self.needed = kernel.scratch(self.parts, "int64")
@@ -87,8 +96,7 @@ class SparseProduct(Product):
                 for lookahead in ahead:
                     lookahead.advance(self.part / self.tile.rows)
                 sums, terms, right = Sums(1, panel.width), self.terms(left, row, k), weights.starting_at(k)
-                for is_first in either(equal(part, 0)):
-                    sums.start(self.start(panel, row) if is_first else self.resume(row))
+                self.begin_tile(sums, panel, row, k)
                 # Few vectors cannot hide the latency of their multiply-adds, so two sets of sums take turns.
                 turns = [sums, Sums(1, panel.width)] if panel.width < (2 * LATENCY - 1) * self.cpu.lanes else [sums]
                 with stream.share() as fetch_a_line:
@@ -98,11 +106,11 @@ class SparseProduct(Product):
                 if len(turns) > 1:
                     even, odd = (partial.result() for partial in turns)
                     sums.start(lambda r, v: even[r][v] + odd[r][v])
-                self.hand_on(sums, panel, row, is_last, finish)
+                self.end_tile(sums, panel, row, k, finish)
 
     def _fetch_needed(self, weights: Array, width: int, needed: Val) -> None:
         for term in _set_bits(needed):
-            for column in range(0, width, LINE // 4):
+            for column in range(0, width, LINE // np.dtype(weights.data.dtype).itemsize):
                 weights.at(term, column).prefetch()
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -26,12 +26,14 @@ from stretto.routines.cpu.contraction import Grid, put_into, ranked_tiles, store
 from stretto.routines.cpu.cook_toom import POINTS, Transforms, transform, transforms
 from stretto.routines.cpu.lookahead import Lookahead, Region
 from stretto.routines.cpu.matrices import Windowed, matrices_of
+from stretto.routines.cpu.narrow import narrow_product
 from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
-from stretto.routines.cpu.product import Blocking, Panel, Product, odd_pitch
+from stretto.routines.cpu.precisions import PRECISIONS, Activations
+from stretto.routines.cpu.product import Blocking, Panel, Product, Row, odd_pitch
 from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside, replaceable_extras, unravel
 from stretto.routines.forward import Kernel
 from stretto.routines.layout import LAST, byte_count
-from stretto.routines.routine import BYTES_PER_SECOND, Params, Recipe, register
+from stretto.routines.routine import BYTES_PER_SECOND, Noise, Params, Recipe, register
 
 LEAST_CHANNELS = 8  # With fewer, the transforms cost more than they save.
 SAFE_ERROR_GROWTH, MOST_ERROR_GROWTH = 12, 24  # Between them, it takes a tuned plan's check.
@@ -128,7 +130,10 @@ class Winograd(Blocked):
 
     def cycles(self) -> float:
         transformed = ceil_div(self.depth, self.cpu.lanes) + ceil_div(self.columns, self.cpu.lanes)
-        return self.points * (super().cycles() + 4 * transformed * self.machine.typical(self.rows))
+        return self.points * (self.multiplying_cycles() + 4 * transformed * self.machine.typical(self.rows))
+
+    def multiplying_cycles(self) -> float:
+        return super().cycles()
 
     def estimate(self) -> float | None:
         plain = super().estimate()
@@ -136,6 +141,9 @@ class Winograd(Blocked):
             return None
         added_bytes = 4 * (self.points - self.taps) * self.depth * self.columns
         return plain + added_bytes / BYTES_PER_SECOND / self.machine.threads
+
+    def make_product(self, kernel: Kernel, blocking: Blocking) -> Product:
+        return (PairedProduct if self.tile.paired else Product)(kernel, self._transformed_weights(), None, blocking)
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
         def by_point(width: int) -> Array:
@@ -147,8 +155,7 @@ class Winograd(Blocked):
             return Array(array.at(point), array.strides[1:])
 
         inputs, products = by_point(odd_pitch(self.depth)), by_point(self.tile.width(self.cpu))
-        blocking = Blocking(self.tile, self.rows, self.height, self.depth)
-        product = (PairedProduct if self.tile.paired else Product)(kernel, self._transformed_weights(), None, blocking)
+        product = self.make_product(kernel, Blocking(self.tile, self.rows, self.height, self.depth))
         biases, sink = product.table(self.matrices.bias()).data, Sink.of(kernel, self.layer, LAST)
         is_far = self.down.length != 1 and self.machine.typical(byte_count(self.x)) > self.cpu.l3 // 4
         corners = kernel.scratch(self.height, "int64")
@@ -158,11 +165,15 @@ class Winograd(Blocked):
             product.begin_block()
             for row in loop(block.count):
                 self._transform_input(kernel, block.first + row, inputs.starting_at(0, row))
-                for point in loop(self.points) if product.rewrites_rows else ():
-                    product.take_row(point, row, inputs.at(point, row), at_point(inputs, point))
+                if product.rewrites_rows:
+                    product.take_rows(
+                        self.points, lambda p: inputs.at(p, row), lambda p: Row(p, row, at_point(inputs, p))
+                    )
 
         def multiply(column: Index, width: int) -> None:
-            ahead = [self._lookahead(kernel, sink, block, column, width)] if self.down.length == 1 else []
+            ahead = (
+                [self._lookahead(kernel, sink, block, column, width, product.depth)] if self.down.length == 1 else []
+            )
             for point in loop(self.points):
                 for _ in only_if(is_far and equal(column, 0)):
                     self._prefetch(kernel, corners, point)
@@ -205,7 +216,7 @@ class Winograd(Blocked):
             for channel in loop(0, self.depth, LINE // 4):
                 (pixel + channel).prefetch()
 
-    def _lookahead(self, kernel: Kernel, sink: Sink, block: Block, column: Index, width: int) -> Lookahead:
+    def _lookahead(self, kernel: Kernel, sink: Sink, block: Block, column: Index, width: int, words: int) -> Lookahead:
         """Along a single line, the next block's inputs and results are one stretch of each tensor."""
         pixels, first = self.height * self.size, block.first + block.count
         image, _, left = self._place(kernel, first)
@@ -217,7 +228,7 @@ class Winograd(Blocked):
             Region(start + column * (pixels * size) // self.columns, pixels * size * width / self.columns)
             for start, size in stretches
         ]
-        return Lookahead(regions, self.points * self.depth * self.height / self.tile.rows)
+        return Lookahead(regions, self.points * words * self.height / self.tile.rows)
 
     def _transform_input(self, kernel: Kernel, patch: Index, target: Array) -> None:
         x, down, across = self._image(kernel), self.down, self.across
@@ -283,5 +294,38 @@ def _halves(pool: Node) -> bool:
     return is_plain and shape.kernel == shape.strides == (2, 2) and is_float_layer(pool)
 
 
-for _size in (2, 3, 4, 5, 6):
-    register(type(f"Winograd{_size}", (Winograd,), {"name": f"winograd{_size}", "size": _size}))
+class NarrowWinograd(Winograd):
+    """The products are in int16. Each point of each patch has its own scales, since their sizes differ widely."""
+
+    narrow_type, precision = "int16", PRECISIONS["Int16"]
+
+    def params_recipe(self) -> Recipe | None:
+        if not (recipe := super().params_recipe()) or self.depth < 2 * LEAST_CHANNELS or not self.matrices.is_finite():
+            return None
+        tiles = self.precision.tiles(self.cpu, self.machine.typical(self.rows), self.depth, self.columns)
+        return recipe | {"tile": tiles, "depth": self.precision.depths(self.cpu, self.depth)}
+
+    def init(self, params: Params) -> None:
+        super().init(params)
+        self.part = self.precision.part(self.cpu, self.tile, self.depth, params["depth"])
+
+    def make_product(self, kernel: Kernel, blocking: Blocking) -> Product:
+        spread = np.repeat(Activations.of(self.matrices.x, self.machine, 1, self.depth).spread, self.points, 0)
+        weights, known = self._transformed_weights(), Activations(np.zeros_like(spread), spread)
+        return narrow_product(kernel, weights, None, replace(blocking, part=self.part), self.precision, known)
+
+    def noises(self) -> Sequence[Noise]:
+        return [Noise(self.conv, self.error_growth * self.precision.noise(self.tile, self.part), "winograd")]
+
+    def multiplying_cycles(self) -> float:
+        return self.precision.cycles(self.cpu, self.tile, self.machine.typical(self.rows), self.depth, self.columns)
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() // 2
+
+    def estimate(self) -> None:
+        return None
+
+
+for _kind, _size in itertools.product((Winograd, NarrowWinograd), (2, 3, 4, 5, 6)):
+    register(type(f"{_kind.__name__}{_size}", (_kind,), {"name": f"winograd{_size}", "size": _size}))

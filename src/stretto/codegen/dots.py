@@ -1,0 +1,82 @@
+"""Multiply-adds on words of 32 bits, each of which holds one float32 or several narrower terms of a sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stretto.codegen.cpu import Cpu
+from stretto.codegen.function import current
+from stretto.codegen.values import Val, fma
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """``dot(x, w, total)`` adds the products of each word's terms to that word's total."""
+
+    term: str
+    terms: int
+    total: str
+    dot: Callable[[Val, Val, Val], Val]
+
+    def add(self, a: Val, b: Val) -> Val:
+        """Term by term."""
+        return (a.bits_as(self.term) + b.bits_as(self.term)).bits_as(a.dtype)
+
+
+def has_integer_dots(cpu: Cpu) -> bool:
+    return ("+avx512vnni" if cpu.isa == "avx512" else "+avxvnni") in cpu.features.split(",")
+
+
+def has_bfloat_dots(cpu: Cpu) -> bool:
+    return "+avx512bf16" in cpu.features.split(",")
+
+
+def saturates_bytes(cpu: Cpu) -> bool:
+    """Whether products of bytes pass through 16 bits in pairs, so that weights must keep within ±64."""
+    return cpu.isa != "generic" and not has_integer_dots(cpu)
+
+
+def _instruction(name: str, result: Val, *operands: Val) -> Val:
+    return result.like(current().call(f"llvm.x86.{name}", result.ir.type, [operand.ir for operand in operands]))
+
+
+def _of_width(avx512: str, avx2: str, result: Val, *operands: Val) -> Val:
+    return _instruction(f"avx512.{avx512}.512" if current().cpu.isa == "avx512" else f"avx2.{avx2}", result, *operands)
+
+
+def _widened(x: Val, w: Val, total: Val) -> Val:
+    products = x.to("int32") * w.to("int32")
+    terms = x.lanes // total.lanes
+    return total + sum(products.shuffle(range(first, x.lanes, terms)) for first in range(terms))
+
+
+def _dot_int16(x: Val, w: Val, total: Val) -> Val:
+    cpu, x, w = current().cpu, x.bits_as("int16"), w.bits_as("int16")
+    if has_integer_dots(cpu):
+        return _instruction(f"avx512.vpdpwssd.{32 * total.lanes}", total, total, x, w)
+    return _widened(x, w, total) if cpu.isa == "generic" else total + _of_width("pmaddw.d", "pmadd.wd", total, x, w)
+
+
+def _dot_int8(unsigned: Val, signed: Val, total: Val) -> Val:
+    cpu, x, w = current().cpu, unsigned.bits_as("uint8"), signed.bits_as("int8")
+    if has_integer_dots(cpu):
+        return _instruction(f"avx512.vpdpbusd.{32 * total.lanes}", total, total, x, w)
+    if not saturates_bytes(cpu):
+        return _widened(x, w, total)
+    pairs = _of_width("pmaddubs.w", "pmadd.ub.sw", total.bits_as("int16"), x, w)
+    return _dot_int16(pairs, pairs.like(pairs.ir.type([1] * pairs.lanes)), total)
+
+
+def _dot_bfloat16(x: Val, w: Val, total: Val) -> Val:
+    if has_bfloat_dots(current().cpu):
+        return _instruction("avx512bf16.dpbf16ps.512", total, total, x, w)
+    total = fma((x << 16).bits_as("float32"), (w << 16).bits_as("float32"), total)
+    return fma((x & -0x10000).bits_as("float32"), (w & -0x10000).bits_as("float32"), total)
+
+
+FLOAT32 = Arithmetic("float32", 1, "float32", fma)
+BFLOAT16 = Arithmetic("int16", 2, "float32", _dot_bfloat16)
+INT16 = Arithmetic("int16", 2, "int32", _dot_int16)
+INT8 = Arithmetic("int8", 4, "int32", _dot_int8)
+"""The first factor is unsigned."""

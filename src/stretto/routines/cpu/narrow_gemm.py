@@ -1,0 +1,95 @@
+"""Linear layers and convolutions as products in narrow types, or with only their weights in them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stretto.routines.cpu import precisions
+from stretto.routines.cpu.gemm import Gemm, SparseGemm
+from stretto.routines.cpu.halves import FEW_ROWS
+from stretto.routines.cpu.narrow import NarrowProduct, narrow_product
+from stretto.routines.cpu.precisions import Activations, Precision, quantize_columns
+from stretto.routines.cpu.product import Blocking, Product
+from stretto.routines.forward import Kernel
+from stretto.routines.routine import Noise, Params, register
+
+
+class NarrowGemm(Gemm):
+    level = "faster"
+    product = NarrowProduct
+    precision: Precision
+
+    def tiles(self, rows: int) -> list[str]:
+        rows = rows if isinstance(self.rows, int) else max(rows, 12)
+        suits = self.precision.suits(self.cpu) and self.depth >= 8 and self.matrices.is_finite()
+        return self.precision.tiles(self.cpu, rows, self.depth, self.columns) if suits else []
+
+    def row_bytes(self) -> int:
+        return 4 * self.depth // self.precision.arithmetic.terms
+
+    def depths(self) -> list[int]:
+        return self.precision.depths(self.cpu, self.depth)
+
+    def init(self, params: Params) -> None:
+        super().init(params)
+        self.part = self.precision.part(self.cpu, self.tile, self.depth, params["depth"])
+
+    def make_product(self, kernel: Kernel, blocking: Blocking) -> Product:
+        known = Activations.of(self.matrices.x, self.machine, self.groups, self.matrices.depth)
+        return narrow_product(kernel, self.weights(), self.matrices.bias(), blocking, self.precision, known)
+
+    def noises(self) -> Sequence[Noise]:
+        return [Noise(self.layer, self.precision.noise(self.tile, self.part))]
+
+    def multiplying_cycles(self) -> float:
+        return self.groups * self.precision.cycles(
+            self.cpu, self.tile, self.machine.typical(self.rows), self.depth, self.columns
+        )
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() // self.precision.arithmetic.terms
+
+    def estimate(self) -> None:
+        return None
+
+
+class NarrowWeights(Gemm):
+    """The product in float32, for so few rows that it only waits for its weights."""
+
+    level = "faster"
+
+    def tiles(self, rows: int) -> list[str]:
+        is_large = self.matrices.w.nbytes > self.cpu.l2 // 4
+        can_convert = self.narrow_type != "float16" or self.cpu.converts_float16
+        return (
+            super().tiles(rows) if rows <= FEW_ROWS and is_large and can_convert and self.matrices.is_finite() else []
+        )
+
+    def make_product(self, kernel: Kernel, blocking: Blocking) -> Product:
+        weights, stored = self.weights(), np.dtype(self.narrow_type.removeprefix("q"))
+        scaled, is_float = np.array(weights), stored.kind == "f"
+        by_column = quantize_columns(scaled, 1024 if is_float else np.iinfo(stored).max, rounds=not is_float)
+        mean = Activations.of(self.matrices.x, self.machine, self.groups, self.matrices.depth).mean[:, None]
+        bias = self.matrices.bias() + (mean @ weights - mean @ scaled * by_column[:, None])[:, 0]
+        return self.product(kernel, scaled.astype(stored), bias, blocking, by_column)
+
+    def noises(self) -> Sequence[Noise]:
+        steps = {"qint8": 127 / precisions.CREST, "int16": 32767 / precisions.CREST, "float16": 1400}[self.narrow_type]
+        return [Noise(self.layer, precisions.ROUNDING / steps, "weights")]
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() // (4 if self.narrow_type == "qint8" else 2)
+
+    def estimate(self) -> None:
+        return None
+
+
+for _name, _precision in precisions.PRECISIONS.items():
+    _fields = {"name": _precision.name, "narrow_type": _precision.dtype, "precision": _precision}
+    register(type(f"Gemm{_name}", (NarrowGemm,), _fields))
+for _dtype in ("float16", "int16", "qint8"):
+    register(type(f"Weights{_dtype.title()}", (NarrowWeights,), {"name": "weights", "narrow_type": _dtype}))
+for _dtype in ("int16", "qint8"):
+    register(type(f"Sparse{_dtype.title()}", (NarrowWeights, SparseGemm), {"name": "sparse", "narrow_type": _dtype}))

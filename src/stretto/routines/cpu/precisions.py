@@ -1,0 +1,139 @@
+"""The narrow types in which a product can be computed, and the rounding of weights to them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from stretto.codegen import dots
+from stretto.codegen.cpu import Cpu
+from stretto.graph import Value
+from stretto.routines.cpu.contraction import Tile, ranked_tiles
+from stretto.routines.cpu.matrices import is_rectified
+from stretto.routines.cpu.paired import paired_tiles
+from stretto.routines.routine import Machine
+
+NORM = 46_000  # The products of two vectors that are this long add up to less than 2³¹.
+ROUNDING = 1 / math.sqrt(12)  # The typical error of rounding to a whole number.
+CREST = 3.5  # The typical ratio of a row's largest value to its root mean square.
+BFLOAT16_NOISE = 1.7e-3
+FAINTEST = 0.1  # A channel that was quiet in calibration may not stay so, and counts as this share of the average.
+
+
+@dataclass(frozen=True)
+class Precision:
+    """``peaks`` are the largest integers of activations and of weights. Pairing adds the two, so it halves them."""
+
+    dtype: str
+    name: str
+    arithmetic: dots.Arithmetic
+    peaks: tuple[int, int] = (0, 0)
+    pairing: tuple[bool, ...] = (False,)
+    """Whether its tiles are paired."""
+
+    def suits(self, cpu: Cpu) -> bool:
+        if self.arithmetic is dots.INT8:
+            is_unsaturated = self.peaks[1] <= 64
+            return dots.has_integer_dots(cpu) if True in self.pairing else is_unsaturated == dots.saturates_bytes(cpu)
+        return self.arithmetic is not dots.BFLOAT16 or dots.has_bfloat_dots(cpu)
+
+    def tiles(self, cpu: Cpu, rows: int, depth: int, columns: int, spare: int = 0) -> list[str]:
+        words = 2 * math.ceil(depth / self.arithmetic.terms / 2)
+        spare += 0 if dots.has_integer_dots(cpu) else 2  # For products on their way to the sums.
+        plain = ranked_tiles(cpu, rows, words, columns, count=2, spare=spare) if False in self.pairing else []
+        can_pair = True in self.pairing and dots.has_integer_dots(cpu) and words >= 16
+        paired = paired_tiles(cpu, rows, words, columns) if can_pair else []
+        return paired + plain[:1] if paired and words >= 32 else plain + paired[:1]
+
+    def limits(self, tile: Tile) -> tuple[int, int]:
+        return (self.peaks[0] // 2, self.peaks[1] // 2) if tile.paired else self.peaks
+
+    def part(self, cpu: Cpu, tile: Tile, depth: int, wish: int) -> int:
+        """The number of terms that share a scale: about the wish, and such that little is padded."""
+        if depth <= 1.3 * wish:
+            return depth + -depth % (self.arithmetic.terms * (1 + tile.paired))
+        step = self.arithmetic.terms * cpu.lanes
+        options = range(max(step, wish // 2 // step * step), 3 * wish // 2 + 1, step)
+        return min(options, key=lambda size: (-depth % size, abs(size - wish)))
+
+    def depths(self, cpu: Cpu, depth: int) -> list[int]:
+        """Wishes for ``part`` that make a difference. In int16, shorter parts are slower but more accurate."""
+        wishes = (256, 512, 128, 64) if self.arithmetic is dots.INT16 else (1024, 512)
+        return sorted(
+            {self.part(cpu, Tile(1, 1), depth, wish): wish for wish in wishes[::-1]}.values(), key=wishes.index
+        )
+
+    def cycles(self, cpu: Cpu, tile: Tile, rows: int, depth: int, columns: int) -> float:
+        return tile.cycles(cpu, rows, depth // self.arithmetic.terms + 4, columns)
+
+    def noise(self, tile: Tile, part: int) -> float:
+        """The relative error of a product, on normal data."""
+        if self.arithmetic is dots.BFLOAT16:
+            return math.sqrt(2) * BFLOAT16_NOISE
+        return math.hypot(*(ROUNDING * max(CREST / peak, math.sqrt(part) / NORM) for peak in self.limits(tile)))
+
+
+PRECISIONS = {
+    "Bfloat16": Precision("bfloat16", "gemm", dots.BFLOAT16),
+    "Int16": Precision("int16", "gemm", dots.INT16, (32_766, 32_766), (False, True)),
+    "Int8": Precision("qint8", "gemm", dots.INT8, (127, 127)),
+    "Int8Paired": Precision("qint8", "paired", dots.INT8, (127, 127), (True,)),
+    "Int8Unsaturated": Precision("qint8", "unsaturated", dots.INT8, (127, 64)),
+}
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What is known of a product's left matrices. ``mean`` and ``spread`` are by matrix and term."""
+
+    mean: np.ndarray
+    spread: np.ndarray
+    is_rectified: bool = False
+
+    @staticmethod
+    def of(x: Value, machine: Machine, groups: int, depth: int) -> Activations:
+        """A row holds one group's channels, for each tap in turn. Without calibration all channels count alike."""
+        scales = machine.scales.get(x.name)
+        if scales is None or not scales.size or scales.shape[1] % groups or depth * groups % scales.shape[1]:
+            scales = np.array([[0] * groups, [1] * groups], np.float32)
+        mean, spread = np.tile(scales.reshape(2, groups, -1), depth * groups // scales.shape[1])
+        return Activations(mean, spread, is_rectified(x))
+
+
+def smoothing(weights: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """By matrix and term, what to divide activations of these sizes by, and to multiply the weights by, so that
+    outliers in either are shared evenly between the two."""
+    by_column = np.einsum("mkn,mkn->mn", weights, weights)
+    squares = np.einsum("mkn,mkn,mn->mk", weights, weights, 1 / _positive(by_column))
+    sizes, norms = (np.maximum(a, FAINTEST * np.mean(a, 1, keepdims=True)) for a in (sizes, np.sqrt(squares)))
+    factors = np.sqrt(_positive(sizes) / _positive(norms))
+    # The activations come out near 1, where their squares are safe.
+    return factors * np.mean(_positive(sizes) / factors, 1, keepdims=True)
+
+
+def quantize_columns(weights: np.ndarray, peak: int, parts: int = 0, rounds: bool = True) -> np.ndarray:
+    """Round weights in place to integers within ``peak``, and return each column's scale. With ``parts``, no part
+    of a column is longer than ``NORM``."""
+    scales = np.maximum(weights.max(1), -weights.min(1)) / peak
+    if parts:
+        cut = weights.reshape(len(weights), parts, -1, weights.shape[2])
+        scales = np.maximum(scales, np.sqrt(np.einsum("mpkn,mpkn->mpn", cut, cut).max(1)) / NORM)
+    weights /= _positive(scales)[:, None]
+    if rounds:
+        np.rint(weights, out=weights)
+    return scales
+
+
+def as_words(terms: np.ndarray) -> np.ndarray:
+    """``[matrices, depth, columns]`` of a narrow type, with neighbours along the depth joined into words."""
+    count, unsigned = 4 // terms.itemsize, terms.view(f"u{terms.itemsize}")
+    words = unsigned[:, ::count].astype(np.uint32)
+    for place in range(1, count):
+        words |= np.left_shift(unsigned[:, place::count], 8 * terms.itemsize * place, dtype=np.uint32)
+    return words.view(np.int32)
+
+
+def _positive(sizes: np.ndarray) -> np.ndarray:
+    return np.where(sizes > 1e-30, sizes, np.float32(1))

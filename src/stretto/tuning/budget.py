@@ -1,0 +1,167 @@
+"""The fastest plan whose error stays within a tolerance.
+
+The search minimises time + λ · error², with each candidate's expected error. λ is chosen for a total expected error,
+and that target is corrected by what whole plans really do on the samples.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stretto.errors import OptionError
+from stretto.graph import Node
+from stretto.metrics import METRICS, squared_norms
+from stretto.tuning.bodies import METRIC_TOLERANCE
+from stretto.tuning.calibration import Sensitivity, measure_scales
+from stretto.tuning.contender import Contender
+from stretto.tuning.profiler import Profiler
+from stretto.tuning.rehearsal import rehearse, rehearsed_costs
+from stretto.tuning.selection import Costs, Priced, Selection, identity
+
+MOST_CALIBRATION = 32
+STANDARD_ERRORS = 2.5  # The margin for inputs that the samples do not show, if their errors vary.
+LEAST_MARGIN, METRIC_MARGIN = 1.03, 1.25
+NARROW_HANDICAP = 1.02  # A narrow type must be faster by more than the timings' noise.
+ATTEMPTS, CLOSE_ENOUGH = 4, 0.9
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A plan, its expected error, its λ, and the share of the budget that it uses, margin included."""
+
+    contender: Contender
+    expected: float
+    price: float
+    share: float
+
+
+class Budget:
+    """Every second sample is held out from calibration. The reference is the default plan, in float32."""
+
+    def __init__(self, profiler: Profiler, default: Contender) -> None:
+        options, samples = profiler.options, profiler.samples
+        assert options.tolerance is not None
+        self.profiler, self.default, self.tolerance = profiler, default, options.tolerance
+        self._metric = METRICS[options.metric] if isinstance(options.metric, str) else options.metric
+        self._calibration = samples[::2][:MOST_CALIBRATION]
+        self._reference = [default.run(sample) for sample in samples]
+        self._start = METRIC_TOLERANCE if self._metric else self.tolerance / 1.2
+        self._attempts: dict[tuple, Attempt] = {}
+        profiler.machine.scales.update(measure_scales(profiler, self._calibration))
+
+    def contenders(self, deadline: float) -> list[Contender]:
+        """Plans that keep the budget, once the profiler has timed the candidates."""
+        profiler = self.profiler
+        self.sensitivity = Sensitivity(profiler, self._calibration, self._start / 2, deadline)
+        if not (first := self._converge(profiler.costs, self._start, deadline)):
+            return []
+        if time.monotonic() > deadline:
+            return [first.contender]
+        rivals = rehearse(profiler, self._priced(profiler.costs, first.price), first.contender, deadline)
+        costs, target = rehearsed_costs(profiler, rivals), first.expected / max(first.share, 0.5) * 0.97
+        del rivals
+        second = self._converge(costs, target, deadline)
+        return [attempt.contender for attempt in (first, second) if attempt]
+
+    def share(self, contender: Contender) -> float:
+        """Set a plan's ``error`` from the samples held out, and return how much of the budget it takes."""
+        outputs = [contender.run(sample) for sample in self.profiler.samples]
+        if self._metric:
+            contender.error = self._measured(self._reference[1::2], outputs[1::2])
+            bound = METRIC_MARGIN * max(contender.error, self._measured(self._reference, outputs))
+        else:
+            norms = np.array([[*map(squared_norms, *pair)] for pair in zip(outputs, self._reference)])
+            contender.error = max((_pooled(each[1::2], 0) for each in norms.swapaxes(0, 1)), default=0.0)
+            likely = (_pooled(each, STANDARD_ERRORS) for each in norms.swapaxes(0, 1))
+            bound = max(LEAST_MARGIN * contender.error, *likely)
+        return bound / self.tolerance if self.tolerance else math.inf if bound else 0.0
+
+    def _measured(self, reference: Sequence[list[Any]], outputs: Sequence[list[Any]]) -> float:
+        assert self._metric
+        names = [info.name for info in self.default.program.outputs]
+        result = self._metric(*([dict(zip(names, arrays)) for arrays in side] for side in (reference, outputs)))
+        try:
+            return math.inf if math.isnan(result) else max(float(result), 0.0)
+        except TypeError:
+            raise OptionError(f"the metric must return a number, not a {type(result).__name__}") from None
+
+    def _converge(self, costs: Costs, target: float, deadline: float) -> Attempt | None:
+        """The loosest plan that passes. After a few attempts, or the deadline, it only backs off."""
+        best: Attempt | None = None
+        failing, seen = math.inf, set()
+        for number in range(4 * ATTEMPTS):
+            self.profiler.progress("Fitting the error budget", min(number, ATTEMPTS), ATTEMPTS)
+            selection, price = self._cheapest(costs, target)
+            if (key := tuple(map(identity, selection.steps))) in seen and best:
+                break
+            seen.add(key)
+            attempt = self._attempt(key, selection, price)
+            if attempt.share <= 1:
+                best = attempt
+            elif not attempt.expected:
+                break
+            else:
+                failing = attempt.expected
+            is_enough = number + 1 >= ATTEMPTS or time.monotonic() > deadline
+            if best and (is_enough or best.share > CLOSE_ENOUGH or not best.price):
+                break
+            target = attempt.expected * np.clip(0.96 / (attempt.share or 1e-9), 0.2, 0.7 if is_enough else 3)
+            if best and not best.expected < target < failing:
+                target = math.sqrt(best.expected * failing) if failing < math.inf else math.inf
+        self._attempts = {key: attempt for key, attempt in self._attempts.items() if attempt is best}
+        return best
+
+    def _attempt(self, key: tuple, selection: Selection, price: float) -> Attempt:
+        if key not in self._attempts:
+            contender = Contender(self.profiler.catalog, selection)
+            attempt = Attempt(contender, self._expected(selection), price, self.share(contender))
+            if attempt.share > 1:  # Its weights are not kept.
+                return attempt
+            self._attempts[key] = attempt
+        return self._attempts[key]
+
+    def _cheapest(self, costs: Costs, target: float) -> tuple[Selection, float]:
+        """The plan at the least λ that keeps its expected error within the target, and that λ."""
+
+        def at(price: float) -> Selection:
+            return self._priced(costs, price).select(self.profiler.catalog)
+
+        if self._expected(selection := at(0.0)) <= target:
+            return selection, 0.0
+        natural = selection.cost / max(target, 1e-12) ** 2
+        low, high, best = 1e-5 * natural, 1e2 * natural, None
+        while high > 1.05 * low:
+            if self._expected(selection := at(middle := math.sqrt(low * high))) <= target:
+                high, best = middle, selection
+            else:
+                low = middle
+        return best or at(high), high
+
+    def _priced(self, costs: Costs, price: float) -> Costs:
+        def candidates(layer: Node) -> list[Priced]:
+            return [
+                (step, NARROW_HANDICAP * cost + price * self.sensitivity.error(step) ** 2 if step.is_narrow() else cost)
+                for step, cost in costs.candidates(layer)
+            ]
+
+        return Costs(candidates, costs.adapter_time)
+
+    def _expected(self, selection: Selection) -> float:
+        return math.hypot(*map(self.sensitivity.error, selection.steps))
+
+
+def _pooled(norms: np.ndarray, standard_errors: float) -> float:
+    """One output's relative error over all samples, raised by so many standard errors of that estimate."""
+    errors, sizes = norms.T
+    if not np.isfinite(errors).all():
+        return math.inf
+    ratio = errors.sum() / (total := sizes.sum() or 1.0)
+    count = len(errors)
+    deviation = math.sqrt(np.square(errors - ratio * sizes).sum() * count / max(count - 1, 1)) / total
+    return math.sqrt(ratio + standard_errors * (1 + 2 / count) * deviation)

@@ -1,0 +1,80 @@
+"""Every candidate in a narrow type, against a float64 reference and the error that it declares."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from routine_cases import CASES, Builder
+from routine_harness import ISAS, candidates, catalog_of, run_alone, wide_reference
+
+from stretto import ops
+from stretto.codegen.cpu import host
+from stretto.metrics import relative_error
+from stretto.routines.routine import ROUTINES
+from stretto.tuning.catalog import Catalog
+
+# The instruction set, and whether it keeps its integer dot products.
+WIDE, WIDE_OLD, HALF, HALF_OLD, GENERIC = [(isa, dots) for isa in ISAS for dots in (True, False)][:5]
+
+
+def rectified_linear(g, rows, depth, columns):
+    return g.linear(g.Relu(g.tensor(rows, depth)), depth, columns)
+
+
+def block(g, width):
+    x = g.image(1, 32, 5, width)
+    wide = g.Relu(g.conv(g.Relu(g.conv(x, 32, 96, 1)), 96, 96, 3, group=96))
+    return g.conv(wide, 96, 48, 1)
+
+
+RUNS = {
+    "deep": (lambda g: g.linear(g.tensor(13, 1400), 1400, 49), False, WIDE),
+    "odd": (lambda g: rectified_linear(g, 19, 67, 33), True, WIDE),
+    "few_rows": (lambda g: rectified_linear(g, 2, 130, 67), False, WIDE),
+    "short": (lambda g: g.linear(g.tensor(37, 9), 9, 17), False, WIDE_OLD),
+    "half": (lambda g: rectified_linear(g, 7, 200, 25), False, HALF),
+    "half_old": (lambda g: rectified_linear(g, 7, 200, 25), True, HALF_OLD),
+    "generic": (lambda g: g.linear(g.tensor(5, 70), 70, 9), False, GENERIC),
+    "grouped": (CASES["convolution-24-36-3-1-3"], True, WIDE),
+    "transposed": (CASES["transposed-9-17-3-2-1-1"], False, HALF_OLD),
+    "winograd": (lambda g: g.conv(g.image(1, 66, 7, 9), 66, 33), False, WIDE),
+    "chain": (lambda g: block(g, 19), True, WIDE),
+    "chain_old": (lambda g: block(g, 13), False, HALF_OLD),
+}
+
+
+def narrow_offers(name):
+    """Roughly calibrated, and the arrays of all values."""
+    fill, is_open, (isa, has_dots) = RUNS[name]
+    builder = Builder(name, is_open)
+    model, feeds = builder.finish([fill(builder)])
+    wide = catalog_of(model, feeds, isa)
+    cpu, arrays, scales = wide.machine.cpu, ops.trace_reference(wide.graph, feeds), {}
+    if not has_dots:
+        features = (each.replace("+", "-") if "vnni" in each else each for each in cpu.features.split(","))
+        cpu = replace(cpu, features=",".join(sorted(features)))
+    for layer in wide.graph.nodes:
+        if layer.op in ("Linear", "Conv", "ConvTranspose"):
+            x = np.moveaxis(arrays[layer.input(0)], -1 if layer.op == "Linear" else 1, 0)
+            x = x.reshape(len(x), -1)
+            scales[layer.input(0).name] = np.array([x.mean(1) / 2, x.std(1) + 0.5], np.float32)
+    catalog = Catalog(wide.graph, replace(wide.machine, cpu=cpu, is_lossy=True, scales=scales))
+    return [offer for offers in catalog.offers.values() for offer in offers if offer.routine.is_narrow()], arrays
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_every_candidate_keeps_to_its_error(name):
+    offers, arrays = narrow_offers(name)
+    for routine in (routine for offer in offers for routine in candidates(offer)):
+        allowed = 3 * math.hypot(*(noise.size for noise in routine.noises()))
+        results, label = run_alone(routine, arrays), f"{routine.descriptor} {routine.params}"
+        for value, expected in wide_reference(routine, arrays).items():
+            assert relative_error(results[value], expected) < allowed, label
+            assert np.abs(results[value] - expected).max() < 4 * allowed * np.abs(expected).max(), label
+
+
+@pytest.mark.skipif("+avx512bf16" not in host().features, reason="the processor lacks some narrow types")
+def test_the_cases_reach_every_narrow_routine():
+    reached = {offer.routine for name in RUNS for offer in narrow_offers(name)[0]}
+    assert not [routine.__name__ for routine in ROUTINES if routine.is_narrow() and routine not in reached]
