@@ -23,9 +23,9 @@ def rectified_linear(g, rows, depth, columns):
 
 
 def block(g, width):
-    x = g.image(1, 32, 5, width)
-    wide = g.Relu(g.conv(g.Relu(g.conv(x, 32, 96, 1)), 96, 96, 3, group=96))
-    return g.conv(wide, 96, 48, 1)
+    x = g.image(1, 32, 16, width)
+    wide = g.Relu(g.conv(g.Relu(g.conv(x, 32, 80, 1)), 80, 80, 3, group=80))
+    return g.conv(wide, 80, 40, 1)
 
 
 RUNS = {
@@ -51,6 +51,7 @@ def narrow_offers(name):
     model, feeds = builder.finish([fill(builder)])
     wide = catalog_of(model, feeds, isa)
     cpu, arrays, scales = wide.machine.cpu, ops.trace_reference(wide.graph, feeds), {}
+    cpu = replace(cpu, l2=1 << 17) if name.startswith("chain") else cpu
     if not has_dots:
         features = (each.replace("+", "-") if "vnni" in each else each for each in cpu.features.split(","))
         cpu = replace(cpu, features=",".join(sorted(features)))
