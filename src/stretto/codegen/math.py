@@ -17,6 +17,7 @@ LN2_LOW = math.log(2) - LN2_HIGH
 EXP = (1.0, 1.0, 0.499991445, 0.166665176, 0.0418985105, 0.00836899988)
 ERF_P = (1.12837915, 0.190406756, 0.0527487658, 0.00376563045, 0.000284883208, 2.05008745e-06)
 ERF_Q = (1.0, 0.502076335, 0.114109235, 0.0149692437, 0.00116253911, 3.8091742e-05)
+LOG2_TAIL = (-1.0, -1.15112854, -0.458988715, -0.0531519036, 0.00794203732, -0.000737603376, 3.07852e-05)
 TANH_P = (0.999999979, 0.13381028, 0.00349559087, 2.06091243e-05, 1.33547137e-08)
 TANH_Q = (1.0, 0.467143436, 0.0258769928, 0.000328563917, 7.77658095e-07)
 
@@ -63,6 +64,15 @@ def expm1(x: Val) -> Val:
 def erf(x: Val) -> Val:
     """Within 8 ULP."""
     return _saturating_odd(x, ERF_P, ERF_Q, 3.92)
+
+
+def normal_excess(x: Val) -> Val:
+    """|x| · Φ(−|x|), within 4·10⁻⁷. Up to |x| = 5 it is also within 0.03%, where 1 + erf would cancel."""
+    distance = minimum(13.0, abs(x))
+    power = polynomial(LOG2_TAIL, distance)
+    whole = intrinsic("roundeven", power)
+    fraction = polynomial([c * math.log(2) ** n for n, c in enumerate(EXP)], power - whole)
+    return distance * times_power_of_two(fraction, whole)
 
 
 def tanh(x: Val) -> Val:
