@@ -180,6 +180,13 @@ def volume_pool(g, op):
 
 
 @case()
+def pools_of_open_channels(g):
+    x = g.tensor(2, 19, 45, open_axes=(1, 2))
+    average = g.AveragePool(x, kernel_shape=[6], strides=[5], auto_pad="SAME_LOWER", count_include_pad=1)
+    return [average, g.MaxPool(g.tensor(1, 3, 4, 40, open_axes=(1,)), kernel_shape=[2, 3], dilations=[2, 3])]
+
+
+@case()
 def volume_upsampling(g):
     return g.ConvTranspose(g.image(1, 5, 2, 3, 2), g.weight(5, 6, 3, 2, 3), strides=[2, 2, 1], pads=[1, 0, 1] * 2)
 

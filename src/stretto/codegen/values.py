@@ -176,11 +176,22 @@ class Val:
         return Val(builder.zext(builder.bitcast(self.ir, ir.IntType(self.lanes)), llvm_type("int64")), "int64")
 
 
-# LLVM's own conversions call a library that may be absent, on processors without instructions for them.
 _EXPONENT_GAP = (127 - 15) << 23
 
 
+def _native_half(lanes: int) -> ir.Type | None:
+    """Without instructions for float16, LLVM's conversions would call a library that may be absent."""
+    if current().cpu.is_x86 and "+f16c" not in current().cpu.features:
+        return None
+    return ir.VectorType(ir.HalfType(), lanes) if lanes > 1 else ir.HalfType()
+
+
 def _from_half(half: Val) -> Val:
+    if (kind := _native_half(half.lanes)) is not None:
+        builder = current().builder
+        return Val(
+            builder.fpext(builder.bitcast(half.ir, kind), llvm_type("float32", half.lanes)), "float32", half.lanes
+        )
     bits = half.bits_as("int16").to("int32")
     size = bits & 0x7FFF
     normal = where(size < 0x7C00, (size << 13) + _EXPONENT_GAP, (size << 13) | 0x7F800000)
@@ -190,6 +201,9 @@ def _from_half(half: Val) -> Val:
 
 def _to_half(x: Val) -> Val:
     """Rounded to the nearest, and from a tie to even."""
+    if (kind := _native_half(x.lanes)) is not None:
+        builder = current().builder
+        return Val(builder.bitcast(builder.fptrunc(x.ir, kind), llvm_type("float16", x.lanes)), "float16", x.lanes)
     size = abs(x).bits_as("int32")
     normal = minimum((size - _EXPONENT_GAP + 0xFFF + ((size >> 13) & 1)) >> 13, 0x7C00)
     tiny = (abs(x) + 0.5).bits_as("int32") - 0x3F000000  # The last place of 0.5 is that of the least float16.

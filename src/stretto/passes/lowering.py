@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from stretto.graph import Node, Shape, Value
-from stretto.graph.dims import product
+from stretto.graph import Node, Value
 from stretto.ops.registry import FUSED
 from stretto.ops.windows import window
 from stretto.passes.editor import Editor, rewrites
@@ -169,27 +167,3 @@ def lift_to_two_dimensions(edit: Editor, node: Node) -> Value | None:
     }
     tall = [edit.reshape(value, (*value.dims, 1)) for value in node.reads[:2]]
     return edit.reshape(edit.clone(node, [*tall, *node.inputs[2:]], attrs=attrs), node.output.dims)
-
-
-@rewrites("MaxPool", "AveragePool")
-def separate_volume_pool(edit: Editor, node: Node) -> Value | None:
-    """A volume's slices are pooled as a batch of images, and then its depth as the height of one wide image."""
-    if not is_sized(node) or not is_float32(node.output) or len(node.outputs) > 1 or len(node.output.dims) != 5:
-        return None
-    (n, c, depth, *plane), pooled = node.input(0).dims, node.output.dims[3:]
-
-    def pool(x: Value, axes: tuple[int | None, int | None]) -> Value:
-        def picked(numbers: Sequence[int], neutral: int) -> tuple[int, ...]:
-            return tuple(numbers[axis] if numbers and axis is not None else neutral for axis in axes)
-
-        pads = node.attrs.get("pads") or ()
-        attrs = {name: picked(node.attrs.get(name) or (), 1) for name in ("kernel_shape", "strides", "dilations")}
-        return edit.clone(node, [x], attrs=node.attrs | attrs | {"pads": picked(pads[:3], 0) + picked(pads[3:], 0)})
-
-    def regrouped(x: Value, shape: Shape) -> Value:
-        """Channels last, this moves nothing."""
-        pixels = edit.reshape(edit.add("Transpose", x, perm=(0, *range(2, len(x.dims)), 1)), (*shape, c))
-        return edit.add("Transpose", pixels, perm=(0, 3, 1, 2))
-
-    slices = pool(regrouped(node.input(0), (n * depth, *plane)), (1, 2))
-    return edit.reshape(pool(regrouped(slices, (n, depth, product(pooled))), (0, None)), node.output.dims)

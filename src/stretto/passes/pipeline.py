@@ -55,7 +55,6 @@ _LOWER = (
     lowering.lower_variadic,
     lowering.lower_cast_like,
     lowering.absorb_zero_padding,
-    lowering.separate_volume_pool,
     recurrent.lower_recurrent,
     einsum.lower_einsum,
     *indexing.LOWERINGS,

@@ -14,6 +14,7 @@ from stretto.routines.cpu import (  # noqa: F401
     narrow_gemm,
     normalization,
     pad,
+    pooling,
     recurrent,
     reduction,
     resize,
