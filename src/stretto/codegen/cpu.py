@@ -59,6 +59,10 @@ class Cpu:
     def converts_float16(self) -> bool:
         return "+f16c" in self.features
 
+    def outgrows_caches(self, weight_bytes: int) -> bool:
+        """Whether a model's weights come from memory in every run."""
+        return weight_bytes > self.l3 // 2
+
     @property
     def has_masks(self) -> bool:
         """Whether loading or storing part of a vector costs no more than the whole."""

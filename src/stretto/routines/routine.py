@@ -120,6 +120,11 @@ class Routine:
     def is_narrow(cls) -> bool:
         return bool(cls.narrow_type)
 
+    @classmethod
+    def itemsize(cls) -> int:
+        """The bytes that it spends on a weight."""
+        return 1 if cls.narrow_type == "qint8" else 2 if cls.narrow_type else 4
+
     def noises(self) -> Sequence[Noise]:
         return ()
 
@@ -135,7 +140,7 @@ class Routine:
 
     def weight_bytes(self) -> int:
         constants = {value: value.constant for layer in self.layers for value in layer.reads}
-        return 0 if self.aliases else sum(array.nbytes for array in constants.values() if array is not None)
+        return 0 if self.aliases else sum(a.nbytes for a in constants.values() if a is not None) * self.itemsize() // 4
 
     def traffic(self) -> int:
         """Bytes that must be read and written, weights included, at typical sizes."""

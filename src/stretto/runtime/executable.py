@@ -20,6 +20,7 @@ from stretto.runtime.program import Program
 from stretto.runtime.recycler import LEAST_BYTES, Recycler
 from stretto.signature import TensorInfo
 
+GROWTH = 8
 _word_at = ctypes.c_int64.from_address
 DATA_FIELD = object.__basicsize__  # NumPy's C interface puts an array's address right after the object header.
 
@@ -190,7 +191,8 @@ class Frame:
         lines = [max(0, 0, *(values[i] for i in region)) // LINE + 2 for region in regions]
         offsets = LINE * np.cumsum([0, *lines])
         if offsets[-1] > len(self.arena):
-            self.arena = system.allocate(max(int(offsets[-1]), 2 * len(self.arena)))  # Untouched pages cost nothing.
+            # Untouched pages cost nothing, whereas those of an outgrown arena must all be touched again.
+            self.arena = system.allocate(int(offsets[-1]) * (GROWTH if len(self.arena) else 1))
         addresses = self.arena.ctypes.data + offsets[:-1]
         self._roots[self._first_slot :] = addresses[: len(program.slots)].tolist()
         self._contexts[:, Context.SCRATCH] = addresses[len(program.slots) :]

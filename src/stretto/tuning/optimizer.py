@@ -158,7 +158,7 @@ class Optimizer:
     def _plan_of(self, winner: Contender, error: Callable[[Routine], float]) -> Plan:
         profiler, routines = self.profiler, winner.selection.steps
         ceilings, plan = measure_ceilings(profiler.machine), winner.plan
-        are_cold = len(winner.program.weights) > profiler.machine.cpu.l3 // 2
+        are_cold = profiler.machine.cpu.outgrows_caches(len(winner.program.weights))
         steps = []
         for step, routine, seconds in zip(plan.steps, routines, winner.step_times()):
             timed = profiler.timings.get(routine.layer, [])

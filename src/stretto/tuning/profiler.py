@@ -121,12 +121,13 @@ class Profiler:
 
     @functools.cached_property
     def _bench(self) -> Bench:
-        return Bench(self.machine, self._weight_bytes)
+        return Bench(self.machine, self._weight_bytes, self._traces)
 
     @functools.cached_property
     def _machine_key(self) -> Hashable:
         cpu = self.machine.cpu
-        return cpu, self.machine.threads, self._weight_bytes > cpu.l2 // 2, self._weight_bytes > cpu.l3 // 2
+        totals = [self._weight_bytes // share for share in (1, 2, 4)]
+        return cpu, self.machine.threads, [(total > cpu.l2 // 2, cpu.outgrows_caches(total)) for total in totals]
 
     def _is_late(self) -> bool:
         return time.monotonic() >= self._deadline
@@ -143,18 +144,18 @@ class Profiler:
         return result
 
     def _time_alone(self, routine: Routine) -> float:
-        trial = Trial(self._bench, routine, self._traces)
+        (trial,) = self._bench.trials([routine])
         race([trial], 0)
         return trial.time
 
     def _families(self, layer: Node) -> list[list[Offer]]:
         """The offers in float32, in 16 bits and in 8. Each family is timed and remembered by itself."""
-        families: list[list[Offer]] = [[], [], []]
+        families: dict[int, list[Offer]] = {4: [], 2: [], 1: []}
         for offer in self.catalog.offers[layer]:
             if not offer.routine.runs_in_python:
-                families[offer.routine.is_narrow() + (offer.routine.narrow_type == "qint8")].append(offer)
+                families[offer.routine.itemsize()].append(offer)
         is_strict = self.options.metric is None and (self.options.tolerance or 1) < LEAST_BYTE_TOLERANCE
-        return families[:2] if is_strict and families[0] else families
+        return [*families.values()][: 2 if is_strict and families[4] else 3]
 
     def _anchor(self, offers: Sequence[Offer]) -> Priced | None:
         """Narrow candidates are timed as multiples of the layer's best in float32, which races with them."""
@@ -164,7 +165,7 @@ class Profiler:
 
     def _measure(self, offers: Sequence[Offer], refine: bool) -> list[tuple[int, dict[str, Any], float]]:
         anchor = self._anchor(offers)
-        return self._compete(offers, refine, [Trial(self._bench, anchor[0], self._traces)] if anchor else [])
+        return self._compete(offers, refine, self._bench.trials([anchor[0]] if anchor else []))
 
     def _compete(
         self, offers: Sequence[Offer], refine: bool, anchors: list[Trial]
@@ -175,20 +176,23 @@ class Profiler:
         for _, routine in sorted(entries, key=lambda entry: entry[1].busy_seconds()):
             guesses.setdefault(_rivalry(routine), routine.busy_seconds())
         entries = [entry for entry in entries if entry[1].busy_seconds() <= HOPELESS * guesses[_rivalry(entry[1])]]
-        owners = {Trial(self._bench, routine, self._traces): offer for offer, routine in entries if not self._is_late()}
+        offer_of = {routine: offer for offer, routine in entries}
+        owners = {trial: offer_of[trial.routine] for trial in self._bench.trials(offer_of, self._is_late)}
         if not owners:
             return []
         race([*owners, *anchors], 0.003)
         finalists: dict[Trial, tuple[Offer, list[tuple[Routine, float]]]] = {}
         best: dict[Hashable, float] = {}
         refined: dict[type[Routine], Params] = {}
-        first_times = {trial: trial.time for trial in owners}
+        first_times, anchor_times = {trial: trial.time for trial in owners}, [trial.time for trial in anchors]
         for trial, offer in sorted(owners.items(), key=lambda entry: (len(entry[1].layers), entry[0].time)):
             winner, recipe = trial, offer.recipe
             losers: list[tuple[Routine, float]] = []
-            if refine and first_times[trial] <= PROMISING * best.setdefault(
-                _rivalry(trial.routine), first_times[trial]
-            ):
+            rival = best.setdefault(_rivalry(trial.routine), first_times[trial])
+            if anchors:  # Narrow chains are many, and slow to compile.
+                is_alone = len(offer.layers) == 1
+                rival = min(rival, anchor_times[0]) if is_alone else rival * (offer.routine in refined)
+            if refine and first_times[trial] <= PROMISING * rival:
                 # What suited a routine on the last layer alone will suit it on a longer run.
                 if len(offer.layers) > 1 and (earlier := refined.get(offer.routine)):
                     recipe = {name: [v for v in values if v == earlier.get(name)] for name, values in recipe.items()}
@@ -211,7 +215,7 @@ class Profiler:
         for name, values in recipe.items():
             others = [offer.make({**best.routine.params, name: v}) for v in values if v != best.routine.params[name]]
             wanted = [routine for routine in others if routine and name != "layout"]
-            if rivals := [Trial(self._bench, routine, self._traces) for routine in wanted if not self._is_late()]:
+            if rivals := self._bench.trials(wanted, self._is_late):
                 race([best, *rivals], 0.01)
                 winner = min([best, *rivals], key=lambda trial: trial.time)
                 losers = [(routine, ratio * best.time / winner.time) for routine, ratio in losers]

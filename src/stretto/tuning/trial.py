@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,20 +30,29 @@ LOSER = 1.25  # A candidate this many times slower than the best is not timed fu
 class Bench:
     """Makes trials for one model, whose weights take ``weight_bytes``."""
 
-    def __init__(self, machine: Machine, weight_bytes: int) -> None:
-        self.machine = machine
-        self._is_cold = weight_bytes > machine.cpu.l3 // 2
-        self._displaces = weight_bytes > machine.cpu.l2 // 2
+    def __init__(self, machine: Machine, weight_bytes: int, traces: Sequence[Trace]) -> None:
+        self.machine, self.traces, self._weight_bytes = machine, traces, weight_bytes
         self._filler = system.allocate(machine.threads * machine.cpu.l2)
         self._filler[:] = 1
         self.arena = np.empty(0, np.uint8)
         step = _Chill(machine)
         self._chill = Frame(Executable(assemble([step], [*step.reads.items()], [], machine), machine.threads))
 
-    def chill(self, weights: np.ndarray) -> None:
-        """Push weights out of the cores' caches and, if the model does not fit there, out of the shared one."""
-        if self._displaces and len(weights):
-            self._chill.run([weights if self._is_cold else weights[:1], self._filler])
+    def trials(self, routines: Iterable[Routine], is_late: Callable[[], bool] = lambda: False) -> list[Trial]:
+        """Two threads compile them: one writes a kernel in Python while LLVM translates the other's."""
+        with ThreadPoolExecutor(2) as pool:
+            made = pool.map(lambda routine: None if is_late() else Trial(self, routine), routines)
+            trials = [trial for trial in made if trial]
+        for trial in trials:
+            trial.warm_up()
+        return trials
+
+    def chill(self, weights: np.ndarray, routine: Routine) -> None:
+        """Push weights out of the cores' caches and, if the model does not fit there, out of the shared one.
+        A routine of a narrow type is taken to stand among its like."""
+        cpu, total = self.machine.cpu, self._weight_bytes * routine.itemsize() // 4
+        if total > cpu.l2 // 2 and len(weights):
+            self._chill.run([weights if cpu.outgrows_caches(total) else weights[:1], self._filler])
 
 
 class Trace(NamedTuple):
@@ -55,23 +65,25 @@ class Trace(NamedTuple):
 class Trial:
     """With traces of several sizes, each sample is the geometric mean of their times, so that all count alike."""
 
-    def __init__(self, bench: Bench, routine: Routine, traces: Sequence[Trace]) -> None:
+    def __init__(self, bench: Bench, routine: Routine) -> None:
         self.routine, self._bench, machine = routine, bench, bench.machine
         feeds = [_Feed(value, layout, machine) for value, layout in routine.reads.items() if value.constant is None]
-        self._calls = [([feed.stored(arrays) for feed in feeds], [*sizes.values()]) for arrays, sizes in traces]
+        self._calls = [([feed.stored(arrays) for feed in feeds], [*sizes.values()]) for arrays, sizes in bench.traces]
         inputs = [tensor for feed in feeds for tensor in feed.reads.items()]
         self._program = assemble([*feeds, routine], inputs, [], machine, symbols=dict.fromkeys(machine.sizes))
-        self._frame = Frame(Executable(self._program, machine.threads), bench.arena)
         self._own = np.array([stage.step == len(feeds) for stage in self._program.stages], bool)
+        self.samples: list[float] = []
+
+    def warm_up(self) -> None:
+        self._frame = Frame(Executable(self._program, self._bench.machine.threads), self._bench.arena)
         for arrays, sizes in self._calls:
             self._frame.run(arrays, None, sizes)
-        bench.arena = self._frame.arena
-        self.samples: list[float] = []
+        self._bench.arena = self._frame.arena
 
     def sample(self) -> None:
         times = []
         for call in self._calls:
-            self._bench.chill(self._program.weights)
+            self._bench.chill(self._program.weights, self.routine)
             times.append(self._frame.time(*call)[self._own].sum())
         self.samples.append(float(geometric_mean(times)))
 

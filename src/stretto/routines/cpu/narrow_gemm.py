@@ -23,7 +23,12 @@ class NarrowGemm(Gemm):
 
     def tiles(self, rows: int) -> list[str]:
         rows = rows if isinstance(self.rows, int) else max(rows, 12)
-        suits = self.precision.suits(self.cpu) and self.depth >= 8 and self.matrices.is_finite()
+        suits = (
+            self.precision.suits(self.cpu)
+            and min(self.depth, 2 * self.columns) >= 8
+            and self.depth * self.columns >= 256
+            and self.matrices.is_finite()
+        )
         return self.precision.tiles(self.cpu, rows, self.depth, self.columns) if suits else []
 
     def row_bytes(self) -> int:
@@ -47,9 +52,6 @@ class NarrowGemm(Gemm):
         return self.groups * self.precision.cycles(
             self.cpu, self.tile, self.machine.typical(self.rows), self.depth, self.columns
         )
-
-    def weight_bytes(self) -> int:
-        return super().weight_bytes() // self.precision.arithmetic.terms
 
     def estimate(self) -> None:
         return None
@@ -78,9 +80,6 @@ class NarrowWeights(Gemm):
     def noises(self) -> Sequence[Noise]:
         steps = {"qint8": 127 / precisions.CREST, "int16": 32767 / precisions.CREST, "float16": 1400}[self.narrow_type]
         return [Noise(self.layer, precisions.ROUNDING / steps, "weights")]
-
-    def weight_bytes(self) -> int:
-        return super().weight_bytes() // (4 if self.narrow_type == "qint8" else 2)
 
     def estimate(self) -> None:
         return None

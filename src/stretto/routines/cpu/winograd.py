@@ -320,9 +320,6 @@ class NarrowWinograd(Winograd):
     def multiplying_cycles(self) -> float:
         return self.precision.cycles(self.cpu, self.tile, self.machine.typical(self.rows), self.depth, self.columns)
 
-    def weight_bytes(self) -> int:
-        return super().weight_bytes() // 2
-
     def estimate(self) -> None:
         return None
 
