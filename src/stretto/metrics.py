@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,16 @@ Metric = Callable[[Outputs, Outputs], float]
 
 def top1(reference_outputs: Outputs, outputs: Outputs) -> float:
     """The share of rows, along the first output's last axis, whose largest entry is at another place."""
-    return float(np.concatenate([a.argmax(1) != b.argmax(1) for a, b in _rows(reference_outputs, outputs)]).mean())
+
+    def has_moved(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return (a.argmax(1) != b.argmax(1)) | (np.isnan(a).any(1) != np.isnan(b).any(1))
+
+    return _mean_over_rows(has_moved, reference_outputs, outputs)
 
 
 def cosine(reference_outputs: Outputs, outputs: Outputs) -> float:
     """One less the mean cosine between rows, along the first output's last axis."""
-    distances = [np.sum(np.square(_unit(a) - _unit(b)), 1) / 2 for a, b in _rows(reference_outputs, outputs)]
-    return float(np.concatenate(distances).mean())
+    return _mean_over_rows(lambda a, b: np.sum(np.square(_unit(a) - _unit(b)), 1) / 2, reference_outputs, outputs)
 
 
 METRICS: dict[str, Metric] = {"top1": top1, "cosine": cosine}
@@ -53,10 +56,18 @@ def relative_error(result: Any, reference: Any) -> float:
     return math.sqrt(error / (size or 1.0))
 
 
-def _rows(reference_outputs: Outputs, outputs: Outputs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _mean_over_rows(
+    distances: Callable[[np.ndarray, np.ndarray], np.ndarray], reference_outputs: Outputs, outputs: Outputs
+) -> float:
+    """If an output's shape depends on the data and has changed, all its rows are at the distance 1."""
+    found = []
     for pair in zip(reference_outputs, outputs, strict=True):
         a, b = (np.atleast_1d(np.asarray(next(iter(each.values())), np.float64)) for each in pair)
-        yield a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
+        if a.shape != b.shape:
+            found += [1.0] * max(math.prod(a.shape[:-1]), math.prod(b.shape[:-1]))
+        elif a.size:
+            found += distances(a.reshape(-1, a.shape[-1]), b.reshape(-1, a.shape[-1])).tolist()
+    return sum(found) / max(len(found), 1)
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
