@@ -78,6 +78,16 @@ def test_bytes_weight_files_and_overrides_are_recorded(folder, tmp_path, command
     assert len({again().plan.fingerprint for again in uses} - {""}) == 3
 
 
+def test_an_application_loses_precision_only_on_request(folder, command):
+    source = classifier(SHAPE).SerializeToString()
+    use(source, (8, 9, 20, 21))
+    words = "tune", folder, "--time-budget", 0, "--tolerance", 0.05
+    status, text = command(*words)
+    assert status == 0 and "only reports" in text and not use(source).plan.fingerprint
+    status, text = command(*words, "--store")
+    assert status == 0 and "Every later load" in text and use(source).plan.tolerance == 0.05
+
+
 def test_feeds_are_varied_and_bounded(folder, monkeypatch):
     monkeypatch.setattr(recording, "LARGEST_FEED", 1 << 14)
     for _ in range(2):

@@ -11,6 +11,7 @@ from stretto.graph import Graph
 from stretto.model import Model
 from stretto.options import Options
 from stretto.plan import Plan, Step
+from stretto.widths import wide_steps
 
 if TYPE_CHECKING:
     from stretto.routines.forward import Forward
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "read",
     "tune",
+    "wide_steps",
 ]
 
 # These bring in ONNX and the compiler, which a cached model does not need.

@@ -59,7 +59,8 @@ def load_origin(
             plan = find_plan(digest, settings)
         except PlanError as error:
             warnings.warn(str(error), PlanWarning, stacklevel=3)
-    key = cache.key_of("program", digest, plan, host(settings.isa), settings.thread_count, settings.routines)
+    choices = plan, plan and plan.scales, settings.routines
+    key = cache.key_of("program", digest, choices, host(settings.isa), settings.thread_count)
     entry = fetch_program(key) if digest else None
     if entry and entry[1]["weight_files"] == origin.weight_digests(entry[1]["weight_files"]):
         program, notes = entry

@@ -65,6 +65,10 @@ class Options:
         return self.tolerance is not None and (self.metric is not None or self.tolerance > FLOAT32_ERROR)
 
     @property
+    def metric_name(self) -> str | None:
+        return getattr(self.metric, "__name__", type(self.metric).__name__) if callable(self.metric) else self.metric
+
+    @property
     def thread_count(self) -> int:
         return int(self.threads or min(system.usable_cores(), MAX_THREADS))
 

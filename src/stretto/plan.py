@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -50,6 +51,11 @@ class Step:
     bodies: Mapping[str, Plan] = field(default_factory=dict)
     """For control flow, the plan of each body. Their times are part of this step's."""
 
+    @property
+    def narrow_type(self) -> str | None:
+        """What it computes in, or keeps its weights in, if that is less accurate than its layers' own type."""
+        return narrow_type_of(self.routine)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -75,6 +81,8 @@ class Plan:
     """The largest relative error of an output, against the reference on the samples. Under a tolerance, it is that
     or the metric, against float32 on the samples that were held out from calibration."""
     tolerance: float | None = None
+    metric: str | None = None
+    """The name of the metric that ``tolerance`` and ``error`` are in, if they are not relative errors."""
     scales: Mapping[str, str] = field(default_factory=dict, repr=False)
     """What calibration found for the inputs of narrow steps: see ``encode_scales``."""
 
@@ -99,6 +107,12 @@ class Plan:
             raise PlanError(f"the plan is damaged: {error}") from error
 
 
+def narrow_type_of(routine: str) -> str | None:
+    """From a descriptor. At other levels than ``faster``, these types are a layer's own."""
+    match = re.match(r"\w+:(b?float16|int16|qint8):\w+/faster", routine)
+    return match[1] if match else None
+
+
 def encode_scales(scales: Mapping[str, np.ndarray]) -> dict[str, str]:
     """Each value's means and then its spreads, as little-endian float32 in Base64."""
     return {name: base64.b64encode(array.astype("<f4").tobytes()).decode() for name, array in scales.items()}
@@ -106,8 +120,8 @@ def encode_scales(scales: Mapping[str, np.ndarray]) -> dict[str, str]:
 
 def decode_scales(texts: Mapping[str, str]) -> dict[str, np.ndarray]:
     scales = {name: np.frombuffer(base64.b64decode(text), "<f4").reshape(2, -1) for name, text in texts.items()}
-    if not all(np.isfinite(array).all() for array in scales.values()):
-        raise ValueError("a scale is not finite")
+    if not all(np.isfinite(array).all() and (array[1] >= 0).all() for array in scales.values()):
+        raise ValueError("a scale is negative or not finite")
     return scales
 
 

@@ -47,6 +47,15 @@ def parse_shapes(items: Sequence[str] | None, graph: Graph) -> dict[str, tuple[i
     return shapes
 
 
+def parse_tolerances(items: Sequence[str] | None) -> list[float]:
+    """Of those that print alike, one is kept."""
+    try:
+        numbers = [float(word) for item in items or () for word in item.split(",")]
+    except ValueError:
+        raise OptionError(f"--tolerance {','.join(items or ())!r}: write numbers, as in 0.01 or 0.001,0.01") from None
+    return [*{f"{number:g}": number for number in numbers}.values()]
+
+
 def check_writable(path: Path) -> None:
     """Fail before the work that would be lost. Nothing at ``path`` is touched."""
     try:

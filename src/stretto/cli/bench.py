@@ -13,9 +13,11 @@ from typer.core import TyperCommand
 
 import stretto
 from stretto.cli import arguments
-from stretto.cli.display import counted, duration, notify, say, show_table
+from stretto.cli.display import counted, duration, notify, say, show_facts, show_table
 from stretto.cli.peers import PEERS, PeerError, PeerProcess, installed_peers
+from stretto.cli.plans import budget, precision
 from stretto.cli.stopwatch import Feed, time_calls
+from stretto.metrics import relative_error
 from stretto.origin import Origin
 
 TURN_SECONDS = 0.5
@@ -66,8 +68,18 @@ def bench(
                     raise
                 notify("warning", error)
         times = _time_in_turns(timers, seconds)
-    say(f"{model}: {'tuned' if loaded.plan.fingerprint else 'default'} plan, {counted(threads, 'thread')}, float32")
+    plan, facts = loaded.plan, precision(loaded.plan)
+    heading = f"{model}: {'tuned' if plan.fingerprint else 'default'} plan, {counted(threads, 'thread')}"
+    say(heading if facts else f"{heading}, float32")
+    if facts:
+        show_facts(facts)
+        say()
     _show_times(times, differences)
+    if differences and plan.tolerance is not None:
+        say()
+        say(f"The other engines compute in float32. This plan may differ from that, within {budget(plan)}.", "dim")
+        if samples is None:
+            say("That holds for inputs like those that it was tuned on, and these were seeded; give --samples.", "dim")
 
 
 def _feeds(graph: stretto.Graph, samples: Any, shapes: Sequence[str] | None) -> list[Feed]:
@@ -94,8 +106,6 @@ def _time_in_turns(timers: Mapping[str, Callable[[float], list[float]]], seconds
 
 
 def _difference(ours: Mapping[str, Any], theirs: Sequence[Any]) -> float:
-    from stretto.tuning.contender import relative_error
-
     return max((relative_error(mine, other) for mine, other in zip(ours.values(), theirs)), default=0.0)
 
 

@@ -9,7 +9,7 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import INDENT, say, show_facts, show_table
-from stretto.cli.plans import saved_plan, target
+from stretto.cli.plans import precision, saved_plan, target
 from stretto.graph import Graph, Node, Value
 from stretto.origin import Origin
 from stretto.signature import format_shape
@@ -33,7 +33,7 @@ def inspect(
             "Opset": ", ".join(f"{entry.domain} {entry.version}".strip() for entry in opsets),
             "Nodes": len(nodes),
             "Parameters": f"{sum(w.size for w in weights):,} ({sum(w.nbytes for w in weights) / 2**20:.1f} MiB)",
-            "Plan": _plan_state(origin, graph),
+            **_plan_facts(origin, graph),
         }
     )
     for title, ends in (("Input", graph.inputs), ("Output", graph.outputs)):
@@ -46,12 +46,12 @@ def inspect(
         show_table(("Layer", "Op", "Result", "Source nodes"), _layer_rows(graph), ["Layer"])
 
 
-def _plan_state(origin: Origin, graph: Graph) -> str:
+def _plan_facts(origin: Origin, graph: Graph) -> dict[str, str]:
     try:
         plan = saved_plan(origin, graph)
     except stretto.PlanError as error:
-        return f"unusable: {error}"
-    return f"tuned for {target(plan)}" if plan else "none"
+        return {"Plan": f"unusable: {error}"}
+    return {"Plan": f"tuned for {target(plan)}", **precision(plan)} if plan else {"Plan": "none"}
 
 
 def _described(graph: Graph, value: Value) -> tuple[str, str, str]:

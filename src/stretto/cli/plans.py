@@ -1,8 +1,10 @@
 """Finding a model's saved plan, and summing a plan up."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
-from stretto import Graph, Options, Plan, PlanError
+from stretto import Graph, Options, Plan, PlanError, Step
 from stretto.cli.display import counted, duration, spans
 from stretto.origin import Origin
 from stretto.plan import METADATA_KEY
@@ -26,20 +28,48 @@ def target(plan: Plan) -> str:
     return ", ".join([plan.processor, counted(plan.threads, "thread"), *sizes])
 
 
+def budget(plan: Plan) -> str:
+    return f"{plan.tolerance:g}" + (f" by {plan.metric}" if plan.metric else "")
+
+
+def narrow_steps(plan: Plan) -> str:
+    """As in ``12 in qint8, 3 in int16``."""
+    counts = Counter(step.narrow_type for step in plan.walk() if step.narrow_type)
+    return ", ".join(f"{count} in {name}" for name, count in counts.most_common()) or "none"
+
+
+def precision(plan: Plan) -> dict[str, str]:
+    """Facts about a plan that may be less accurate than float32, and none about any other."""
+    facts = {}
+    if plan.tolerance is not None:
+        facts["Tolerance"] = budget(plan)
+        if plan.error is not None:
+            facts["Error"] = f"{plan.error:.1e} against float32, on the samples held out"
+    if facts or any(step.narrow_type for step in plan.walk()):
+        facts["Narrow steps"] = narrow_steps(plan)
+    return facts
+
+
+def layer_numbers(plan: Plan, steps: Sequence[Step]) -> str:
+    """A step within a body counts as the layer that holds it."""
+    wanted = {*map(id, steps)}
+    holders = [step for step in plan.steps if not wanted.isdisjoint(map(id, replace(plan, steps=(step,)).walk()))]
+    return spans(number for step in holders for number in step.numbers)
+
+
 def summary(plan: Plan) -> dict[str, str]:
     facts = {"Tuned for" if plan.fingerprint else "Default plan for": target(plan)}
     if plan.time is not None and plan.default_time is not None:
         gain = f" ({plan.default_time / plan.time:.2f}x)" if plan.time else ""
         facts["Time before"] = f"{duration(plan.default_time)} with the default plan"
         facts["Time after"] = duration(plan.time) + gain
-    if plan.error is not None:
+    if plan.error is not None and plan.tolerance is None:
         facts["Error"] = f"{plan.error:.1e} relative to the reference"
+    facts |= precision(plan)
     facts["Steps"] = str(len([*plan.walk()]))
-    if plan.time is not None:
+    if plan.time is not None and plan.tolerance is None:
         facts["Steps"] += f", {'' if plan.proven else 'not '}proven the best combination of the timed candidates"
     if naive := [step for step in plan.walk() if step.routine.endswith("/naive")]:
         operators = ", ".join(sorted({step.op for step in naive}))
-        holders = [step for step in plan.steps if any(inner in naive for inner in replace(plan, steps=(step,)).walk())]
-        numbers = spans(number for step in holders for number in step.numbers)
-        facts["Naive steps"] = f"{len(naive)} in NumPy: {operators} (layers {numbers})"
+        facts["Naive steps"] = f"{len(naive)} in NumPy: {operators} (layers {layer_numbers(plan, naive)})"
     return facts

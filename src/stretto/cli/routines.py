@@ -13,6 +13,7 @@ import stretto
 from stretto.cli import arguments
 from stretto.cli.display import INDENT, add_row, console, new_table, say, show_facts, spans, unit_for
 from stretto.cli.plans import saved_plan, summary
+from stretto.cli.wide import show_wide_steps
 from stretto.origin import Origin
 from stretto.plan import Candidate, Plan, Step
 
@@ -81,6 +82,7 @@ class _Listing:
         console().print(legend, style="dim")
         say()
         show_facts(summary(plan))
+        show_wide_steps(plan)
 
     def _routine(self, name: str, params: Mapping[str, Any]) -> list[object]:
         # The descriptor already gives the layout.
@@ -94,13 +96,18 @@ def _show_timings(plan: Plan, in_full: bool) -> None:
     def figure(seconds: float | None) -> str:
         return "" if seconds is None else f"{seconds / length:.{1 if unit == 'us' else 3}f}"
 
-    listing = _Listing(("Time", "Floor", "Above"))
+    has_errors = any(other.error for step in plan.walk() for other in step.candidates)
+    listing = _Listing(("Time", "Floor", "Above", *["Error"] * has_errors))
+
+    def error(of: Step | Candidate) -> list[str]:
+        return [f"{of.error:.1e}" if of.error else ""] * has_errors
 
     def add(step: Step, depth: int = 0) -> None:
         above = None if step.time is None or step.floor is None else max(0.0, step.time - step.floor)
-        listing.add_step(step, figure(step.time), figure(step.floor), figure(above), depth=depth)
+        listing.add_step(step, figure(step.time), figure(step.floor), figure(above), *error(step), depth=depth)
         for other in step.candidates if in_full else _runners_up(step):
-            listing.add_other(other.routine, other.covers, other.params if in_full else {}, figure(other.time))
+            figures = figure(other.time), "", "", *error(other)
+            listing.add_other(other.routine, other.covers, other.params if in_full else {}, *figures)
 
     for step in plan.steps:
         add(step)
@@ -108,7 +115,8 @@ def _show_timings(plan: Plan, in_full: bool) -> None:
     listing.show(
         plan,
         f"Times are in {unit}. Floor is the least that arithmetic and memory traffic allow. Lines with a dash are "
-        + ("the candidates, each timed alone." if in_full else "the best of other routines; --candidates lists all."),
+        + ("the candidates, each timed alone." if in_full else "the best of other routines; --candidates lists all.")
+        + " Error is what a narrow type is expected to cause in the outputs; errors add up as squares." * has_errors,
     )
 
 
@@ -128,7 +136,8 @@ def _catalog(graph: stretto.Graph, plan: Plan, options: stretto.Options) -> Cata
     from stretto.tuning.preparation import prepare
 
     prepared = prepare(graph, {name: plan.sizes[name] for name in plan.pinned})
-    return Catalog(prepared, Machine(host(options.isa), plan.threads, plan.sizes), options.routines)
+    machine = Machine(host(options.isa), plan.threads, plan.sizes, is_lossy=plan.tolerance is not None)
+    return Catalog(prepared, machine, options.routines)
 
 
 def _show_offers(plan: Plan, catalog: Catalog, in_full: bool) -> None:

@@ -143,7 +143,7 @@ def _compile(graph: Graph, sizes: Mapping[str, int], options: Options, plan: Pla
         if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):
             kept = (replace(wanted.get(_choice(step), step), bodies=step.bodies) for step in applied.steps)
             applied = replace(plan, steps=tuple(kept))
-        applied = replace(applied, fingerprint=plan.fingerprint, tolerance=plan.tolerance)
+        applied = replace(applied, fingerprint=plan.fingerprint, tolerance=plan.tolerance, metric=plan.metric)
     return Compiled(build(catalog, steps), applied, notices)
 
 

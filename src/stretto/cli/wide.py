@@ -1,0 +1,57 @@
+"""Showing which layers stayed wide under a tolerance, and why, in a few lines for a model of any size."""
+
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from stretto import Plan
+from stretto.cli.display import counted, duration, say, show_table
+from stretto.cli.plans import layer_numbers
+from stretto.widths import WideStep, wide_steps
+
+MOST_NAMED, MOST_OPERATORS, NUMBERS_WIDTH = 5, 3, 24
+REASONS = {
+    "no faster": "narrow is no faster",
+    "no routine": "no narrow routine",
+    "not timed": "narrow types were not timed",
+}
+
+
+def show_wide_steps(plan: Plan) -> None:
+    if plan.time is None or not (wide := wide_steps(plan)):
+        return
+    total = sum(step.time or 0 for step in plan.steps)
+    rows = []
+    for group, reason in _groups(wide):
+        steps = [each.step for each in group]
+        numbers = textwrap.wrap(layer_numbers(plan, steps).replace(",", ", "), NUMBERS_WIDTH)
+        share = f"{sum(step.time or 0 for step in steps) / total:.0%}" if total else ""
+        rows.append([[line.replace(" ", "") for line in numbers], _operators(group), share, reason])
+    say()
+    show_table(("Wide layers", "Op", "Share", "Why"), rows, ["Share"])
+
+
+def _groups(wide: Sequence[WideStep]) -> Iterator[tuple[Sequence[WideStep], str]]:
+    """Those that would save the most at the price of an error are named singly."""
+    costly = sorted((each for each in wide if each.reason == "error"), key=lambda each: -(each.saving or 0))
+    for group in [*([each] for each in costly[:MOST_NAMED]), costly[MOST_NAMED:]]:
+        if group:
+            types = " or ".join(sorted({str(each.narrow_type) for each in group}))
+            saving, error = sum(each.saving or 0 for each in group), math.hypot(*(each.error or 0 for each in group))
+            yield group, f"error {error:.1e} in {types}, to save {duration(saving)}"
+    for reason, text in REASONS.items():
+        if group := [each for each in wide if each.reason == reason]:
+            yield group, text
+
+
+def _operators(group: Sequence[WideStep]) -> str:
+    """The first of each step. Those that take the most time are listed."""
+    names = [each.step.op.partition("+")[0] for each in group]
+    counts, times = Counter(names), dict.fromkeys(names, 0.0)
+    for name, each in zip(names, group):
+        times[name] += each.step.time or 0
+    ranked = sorted(times, key=lambda name: -times[name])
+    listed = [f"{counts[name]} {name}" if group[1:] else name for name in ranked[:MOST_OPERATORS]]
+    rest = sum(counts[name] for name in ranked[MOST_OPERATORS:])
+    return ", ".join(listed + ([counted(rest, "other")] if rest else []))
