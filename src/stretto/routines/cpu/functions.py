@@ -10,7 +10,7 @@ from functools import partial, reduce
 import numpy as np
 
 from stretto.codegen.control import repeat_while
-from stretto.codegen.math import clamp, cos, erf, exp, expm1, log, log1p, sigmoid, sin, tanh
+from stretto.codegen.math import clamp, cos, erf, exp, expm1, log, log1p, normal_excess, sigmoid, sin, tanh
 from stretto.codegen.memory import Variable
 from stretto.codegen.values import Val, constant, fma, intrinsic, maximum, minimum, where
 from stretto.graph import Formula, Term
@@ -40,12 +40,10 @@ def hard_sigmoid(x: Val, alpha: float, beta: float) -> Val:
 
 
 def gelu(x: Val, approximate: str) -> Val:
-    if approximate == "tanh":
-        scale = math.sqrt(2 / math.pi)
-        step = tanh(x * fma(x * x, 0.044715 * scale, scale))
-    else:
-        step = erf(x * math.sqrt(0.5))
-    return x * fma(step, 0.5, 0.5)
+    if approximate != "tanh":
+        return maximum(0.0, x) - normal_excess(x)
+    scale = math.sqrt(2 / math.pi)
+    return x * fma(tanh(x * fma(x * x, 0.044715 * scale, scale)), 0.5, 0.5)
 
 
 def softplus(x: Val) -> Val:
