@@ -90,5 +90,5 @@ def _key(catalog: Catalog, steps: Sequence[Routine]) -> str:
         for node in graph.nodes
     ]
     choices = [(type(step), len(step.layers), dict(step.params), step.reads, step.writes) for step in steps]
-    parts = values, layers, choices, graph.inputs, graph.outputs, graph.symbols, graph.guards
+    parts = values, layers, choices, graph.inputs, graph.outputs, graph.symbols, graph.guards, catalog.machine.scales
     return cache.key_of("native part", catalog.machine, named(parts))
