@@ -1,10 +1,11 @@
 """Time models whose shapes change from call to call, in float32 and with Stretto's default plans.
 
-    python sequences.py gpt2_cached whisper whisper_lean minilm [--rounds 3]
+    python sequences.py gpt2_cached whisper whisper_lean minilm minilm_single [--rounds 3]
 
 decoders.py builds the first three, which are decoded greedily with a cache of keys and values, and must give ONNX
-Runtime's tokens. minilm, from zoo.py, takes batches of 1 to 32 sentences of 5 to 256 tokens. Engines run in processes
-of their own, in turns, with open shapes. A time is the median over the rounds of the total for all inputs.
+Runtime's tokens. minilm, from zoo.py, takes batches of 1 to 32 sentences of 5 to 256 tokens, or single ones. Engines
+run in processes of their own, in turns, with open shapes. A time is the median over the rounds of the total for all
+inputs.
 """
 
 import argparse
@@ -29,6 +30,7 @@ def onnxruntime(path: Path) -> Run:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 2, 3
+    # Otherwise the encoder's idle threads would hold up the decoder's.
     options.add_session_config_entry("session.force_spinning_stop", "1" if "encoder" in path.name else "0")
     session = onnxruntime.InferenceSession(path, options)
     names = [output.name for output in session.get_outputs() if "attentions" not in output.name]
