@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ from stretto.tuning.preparation import (
     prepare,
     prepare_for,
 )
+from stretto.tuning.recall import recalled
 from stretto.tuning.selection import Priced, Selection, describe, estimated, select
 
 
@@ -90,12 +92,13 @@ def specialize(
     return _compile(prepare_for(source, sample, is_exact), sample.sizes, _unnumbered(options), tuned).program
 
 
-def build(catalog: Catalog, steps: Sequence[Routine]) -> Program:
+def build(catalog: Catalog, steps: Sequence[Routine], is_kept: bool = False) -> Program:
     graph, machine = catalog.graph, catalog.machine
     if not all(COMPILED in step.layer.attrs for step in steps if isinstance(step, Control)):
         _compile_bodies(catalog, steps, Options(machine.threads, machine.cpu.isa, catalog.routines), None)
     inputs, outputs = ([(value, FIRST) for value in values] for values in (graph.inputs, graph.outputs))
-    program = assemble(steps, inputs, outputs, machine, graph.guards, graph.symbols)
+    make = partial(assemble, steps, inputs, outputs, machine, graph.guards, graph.symbols)
+    program = recalled(catalog, steps, make) if is_kept else make()
     declared = graph.attrs.get("declared", {})
     given = zip(graph.attrs[INTERFACE], graph.inputs)
     program.inputs = [info_of(inferred if value.shape is None else value) for value, inferred in given]
@@ -144,7 +147,8 @@ def _compile(graph: Graph, sizes: Mapping[str, int], options: Options, plan: Pla
             kept = (replace(wanted.get(_choice(step), step), bodies=step.bodies) for step in applied.steps)
             applied = replace(plan, steps=tuple(kept))
         applied = replace(applied, fingerprint=plan.fingerprint, tolerance=plan.tolerance, metric=plan.metric)
-    return Compiled(build(catalog, steps), applied, notices)
+    is_whole = not (IS_BODY in graph.attrs or graph.attrs[PINNED] or any(step.runs_in_python for step in steps))
+    return Compiled(build(catalog, steps, is_kept=not is_whole), applied, notices)  # `load` keeps a whole one.
 
 
 def _compile_bodies(catalog: Catalog, steps: Sequence[Routine], options: Options, plan: Plan | None) -> list[str]:
