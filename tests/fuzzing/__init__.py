@@ -1,0 +1,1 @@
+"""Seeded random graphs, run under random plans and compared with onnxruntime. ``tests/fuzz.py`` is its command."""
