@@ -8,6 +8,7 @@ Each failure is printed with its graph, shrunk, and its plan.
 
 import argparse
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -96,4 +97,5 @@ def main():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Collections would spend most of their time on the imported modules.
     sys.exit(main())
