@@ -55,4 +55,4 @@ def test_the_cases_reach_every_registered_routine():
         for offer in offers_of(catalog_of(*build(name, is_open), ISAS[0]))
     }
     missing = {routine.name for routine in ROUTINES if routine not in reached and not routine.is_narrow()}
-    assert missing == {"random"}  # It has no reference; test_operators.py checks its distribution.
+    assert missing == {"control", "random"}  # test_control.py covers the one, and test_operators.py the other.
