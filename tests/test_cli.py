@@ -23,6 +23,7 @@ from small_models import (
 from test_control import BRANCHES
 
 import stretto
+from stretto import plan_store
 from stretto.cli import main
 
 FEED = {"image": normal(1, 3, 8, 8)}
@@ -45,6 +46,7 @@ def files(tmp_path_factory):
     np.save(folder / "image.npy", FEED["image"])
     np.save(folder / "wrong.npy", normal(3, 8))
     np.savez(folder / "feed.npz", **FEED)
+    np.savez(folder / "many.npz", image=normal(8, 3, 8, 8))
     np.savez(folder / "misnamed.npz", imag=FEED["image"])
     np.savez(folder / "wild.npz", ids=[[10]], scale=normal(8))
     return folder
@@ -56,6 +58,7 @@ def invoke(files, tmp_path, monkeypatch, capfd):
     for file in files.iterdir():
         (tmp_path / file.name).write_bytes(file.read_bytes())
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plan_store, "folder", lambda: tmp_path / "plans")
     for variable in ("COLUMNS", "FORCE_COLOR"):
         monkeypatch.delenv(variable, raising=False)
 
@@ -104,6 +107,37 @@ def test_tune_draws_progress_on_a_terminal(invoke, monkeypatch):
     for variable, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
         monkeypatch.setenv(variable, value)
     assert "Timing candidates" in invoke("tune net.onnx -o out.onnx")[2]
+
+
+def test_tune_compares_tolerances_and_saves_each(output_of):
+    output = output_of("tune net.onnx -o out.onnx --samples many.npz --tolerance 0.1,1e-4 --tolerance 0.01,0.10")
+    rows = re.findall(r"^ *([\d.]+) +[\d.]+ [mu]s +[\d.]+x +(\S+) .* (out-\S+)", output, re.MULTILINE)
+    assert [(row[0], row[2]) for row in rows] == [(each, f"out-{each}.onnx") for each in ("0.0001", "0.01", "0.1")]
+    assert all(float(error) <= float(tolerance) for tolerance, error, _ in rows)
+    assert [stretto.load(row[2]).plan.tolerance for row in rows] == [None, 0.01, 0.1]
+    assert output.count("no narrow routine") == 2 and not Path("out.onnx").exists()
+    assert re.search(r"Above +Error.*Tolerance +0.1 .*Wide layers", output_of("routines out-0.1.onnx"), re.DOTALL)
+
+
+def test_a_plan_with_a_tolerance_is_stored_only_on_request(output_of):
+    line = "tune net.onnx --samples many.npz --time-budget 0 --metric top1 --tolerance 0.1"
+    for flags in ("", ",0.2", " -o out.onnx"):
+        assert ("only reports" in output_of(line + flags)) == ("-o" not in flags)
+        assert not stretto.load("net.onnx").plan.fingerprint
+    assert "Every later load" in output_of(f"{line} --store")
+    assert stretto.load("net.onnx").plan.tolerance == 0.1
+    assert re.search(r"Tolerance +0.1 by top1", output_of("inspect net.onnx"))
+    output_of("tune net.onnx --time-budget 0")
+    assert stretto.load("net.onnx").plan.tolerance is None
+
+
+def test_narrow_types_are_shown_by_every_command(output_of):
+    output_of("tune net.onnx -o out.onnx --samples many.npz --tolerance 0.01 --routine cpu:int16 --time-budget 0")
+    bench = "bench out.onnx --seconds 0.01 --against onnxruntime"
+    for line in ("inspect out.onnx", "routines out.onnx", "routines out.onnx --threads 7", bench):
+        output = output_of(line)
+        assert re.search(r"Tolerance +0.01 ", output) and re.search(r"Narrow steps +\d in int16", output), line
+    assert "may differ from that, within 0.01" in output and "give --samples" in output
 
 
 @pytest.mark.parametrize("target", ["missing/out.onnx", "."])
@@ -221,6 +255,14 @@ def test_demo(output_of):
         ("tune open.onnx -o out.onnx --shapes 1,3,8,8 --shapes image=1,3,8,8", "twice"),
         ("tune embedding.onnx -o out.onnx --shapes 1,4", "name the input"),
         ("tune net.onnx -o out.onnx --isa neon", "isa must be"),
+        ("tune net.onnx -o out.onnx --tolerance 0.01", "give --samples"),
+        ("tune net.onnx -o out.onnx --tolerance 0.01 --samples feed.npz", "too few"),
+        ("tune net.onnx -o out.onnx --tolerance 1%", "write numbers"),
+        ("tune net.onnx -o out.onnx --tolerance 0.1,-1", "not negative"),
+        ("tune net.onnx -o out.onnx --tolerance 0.1 --metric top5", "top1, cosine"),
+        ("tune net.onnx -o out.onnx --metric top1", "needs a tolerance"),
+        ("tune net.onnx -o out.onnx --store", "does not go with --output"),
+        ("tune net.onnx --tolerance 0.1,0.2 --store", "single tolerance"),
         ("bench net.onnx --seconds 0", "positive"),
         ("bench net.onnx --against abacus", "unknown engine"),
     ],
@@ -228,7 +270,7 @@ def test_demo(output_of):
 def test_an_error_is_one_line(invoke, line, message):
     status, output, errors = invoke(line)
     assert (status, output) == (1, "") and re.fullmatch(r"error: .+\n", errors) and message in errors
-    assert not [*Path().glob("out.*")]
+    assert not [*Path().glob("out*")]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from stretto import Plan
-from stretto.cli.display import counted, duration, say, show_table
+from stretto.cli.display import duration, say, show_table
 from stretto.cli.plans import layer_numbers
 from stretto.widths import WideStep, wide_steps
 
@@ -52,6 +52,7 @@ def _operators(group: Sequence[WideStep]) -> str:
     for name, each in zip(names, group):
         times[name] += each.step.time or 0
     ranked = sorted(times, key=lambda name: -times[name])
-    listed = [f"{counts[name]} {name}" if group[1:] else name for name in ranked[:MOST_OPERATORS]]
-    rest = sum(counts[name] for name in ranked[MOST_OPERATORS:])
-    return ", ".join(listed + ([counted(rest, "other")] if rest else []))
+    named = ranked if len(ranked) <= MOST_OPERATORS + 1 else ranked[:MOST_OPERATORS]
+    listed = [f"{counts[name]} {name}" if group[1:] else name for name in named]
+    rest = len(group) - sum(counts[name] for name in named)
+    return ", ".join(listed + ([f"{rest} others"] if rest else []))

@@ -19,7 +19,7 @@ from stretto.graph import Node
 from stretto.metrics import METRICS, squared_norms
 from stretto.tuning.bodies import METRIC_TOLERANCE
 from stretto.tuning.calibration import Sensitivity, measure_scales
-from stretto.tuning.contender import Contender
+from stretto.tuning.contender import Contender, Expected
 from stretto.tuning.profiler import Profiler
 from stretto.tuning.rehearsal import rehearse, rehearsed_costs
 from stretto.tuning.selection import Costs, Priced, Selection, identity
@@ -42,15 +42,19 @@ class Attempt:
 
 
 class Budget:
-    """Every second sample is held out from calibration. The reference is the default plan, in float32."""
+    """Every second sample is held out from calibration. The reference is the default plan, in float32.
 
-    def __init__(self, profiler: Profiler, default: Contender) -> None:
+    If that plan is itself narrow, ``expected`` has the reference for every sample."""
+
+    def __init__(self, profiler: Profiler, default: Contender, expected: Expected = ()) -> None:
         options, samples = profiler.options, profiler.samples
         assert options.tolerance is not None
         self.profiler, self.default, self.tolerance = profiler, default, options.tolerance
         self._metric = METRICS[options.metric] if isinstance(options.metric, str) else options.metric
         self._calibration = samples[::2][:MOST_CALIBRATION]
-        self._reference = [default.run(sample) for sample in samples]
+        self._names = [info.name for info in default.program.outputs]
+        given = [[outputs[name] for name in self._names] for _, outputs in expected]
+        self._reference = given or [default.run(sample) for sample in samples]
         self._start = METRIC_TOLERANCE if self._metric else self.tolerance / 1.2
         self._attempts: dict[tuple, Attempt] = {}
         profiler.machine.scales.update(measure_scales(profiler, self._calibration))
@@ -84,8 +88,7 @@ class Budget:
 
     def _measured(self, reference: Sequence[list[Any]], outputs: Sequence[list[Any]]) -> float:
         assert self._metric
-        names = [info.name for info in self.default.program.outputs]
-        result = self._metric(*([dict(zip(names, arrays)) for arrays in side] for side in (reference, outputs)))
+        result = self._metric(*([dict(zip(self._names, arrays)) for arrays in side] for side in (reference, outputs)))
         try:
             return math.inf if math.isnan(result) else max(float(result), 0.0)
         except TypeError:
@@ -98,7 +101,7 @@ class Budget:
         for number in range(4 * ATTEMPTS):
             self.profiler.progress("Fitting the error budget", min(number, ATTEMPTS), ATTEMPTS)
             selection, price = self._cheapest(costs, target)
-            if (key := tuple(map(identity, selection.steps))) in seen and best:
+            if (key := tuple(map(identity, selection.steps))) in seen and (best or self._expected(selection) > target):
                 break
             seen.add(key)
             attempt = self._attempt(key, selection, price)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from stretto.errors import PlanError, PlanWarning
+from stretto.errors import OptionError, PlanError, PlanWarning
 from stretto.formats.onnx_reader import fingerprint
 from stretto.graph import Node
 from stretto.ops.evaluation import run_graph
@@ -24,6 +24,7 @@ from stretto.tuning.budget import Budget
 from stretto.tuning.ceilings import measure_ceilings
 from stretto.tuning.compiler import blank_plan, follow
 from stretto.tuning.contender import Contender, Expected, time_in_turns
+from stretto.tuning.preparation import IS_BODY, Sample
 from stretto.tuning.profiler import Profiler
 from stretto.tuning.rehearsal import rehearse, rehearsed_costs
 from stretto.tuning.search import greedy
@@ -73,13 +74,16 @@ class Optimizer:
         default = Contender(catalog, select(catalog, lambda layer: estimated(catalog, layer)))
         plan_seconds = 1.2 * (time.monotonic() - began) + 0.5  # To compile and time one more plan.
         default.run(profiler.samples[0])
-        default.check(expected := self._expected())
+        default.check(expected := self._expected(self._checked_samples()))
+        is_forced = is_lossy and any(step.narrow_type for step in default.plan.walk())  # By the options' routines.
         mark, starts = fingerprint(profiler.source), with_tuned_bodies(profiler, default, deadline, _tuned)
         if is_lossy:
-            budget = Budget(profiler, default)
+            budget = Budget(profiler, default, self._expected(profiler.samples) if is_forced else ())
             start = next((rival for rival in starts if rival is default or budget.share(rival) <= 1), default)
             profiler.profile(deadline - 4 * plan_seconds)
             rivals = [*dict.fromkeys([default, start, *budget.contenders(deadline - 2 * plan_seconds)])]
+            if is_forced:
+                rivals = rivals[1:] or self._uncalibrated(budget)
         else:
             *_, start = starts
             profiler.profile(deadline - plan_seconds)
@@ -87,29 +91,46 @@ class Optimizer:
         time_in_turns([*dict.fromkeys([default, *rivals])], profiler.groups, deadline)
         # Tuned bodies have each beaten their defaults already.
         winner = min(rivals, key=lambda rival: (rival is default is not start, rival.time))
-        if (error := (default if is_lossy else winner).error) > self._allowed_error():
-            cause = "the model may be ill-conditioned, discontinuous or random"
-            warnings.warn(f"every plan differs from the reference, by {error:.1e}; {cause}", PlanWarning, 2)
+        if not is_forced:
+            self._warn_if_inexact((default if is_lossy else winner).error)
+        if is_lossy and winner is default:
+            budget.share(default)  # Its error so far is in another measure.
         figures: dict[str, Any] = {"time": winner.time, "default_time": default.time, "error": winner.error}
         if profiler.timings:
             best, local = profiler.costs.select(catalog), select(catalog, *profiler.costs, greedy)
             figures |= {"proven": best.proven, "search_gain": local.cost / best.cost if best.cost else 1.0}
         plan = self._plan_of(winner, budget.sensitivity.error if is_lossy else lambda _: 0.0)
-        tolerance = options.tolerance if options.is_lossy else None
-        self._result = replace(plan, fingerprint=mark, tolerance=tolerance, **figures), winner.program
+        if options.is_lossy:
+            figures |= {"tolerance": float(options.tolerance or 0), "metric": options.metric_name}
+        self._result = replace(plan, fingerprint=mark, **figures), winner.program
         return self.plan
 
-    def _expected(self) -> Expected:
+    def _checked_samples(self) -> list[Sample]:
+        groups, count = self.profiler.groups, CHECKED_SAMPLES if self.profiler.options.time_budget is None else 1
+        return [*(group[0] for group in groups), *groups[0][1:]][:count]
+
+    def _expected(self, samples: Sequence[Sample]) -> Expected:
         """What the source graph gives on the NumPy references."""
-        groups, reference = self.profiler.groups, inferred_copy(self.profiler.source)
+        reference = inferred_copy(self.profiler.source)
         names = [value.name for value in reference.outputs]
-        count = CHECKED_SAMPLES if self.profiler.options.time_budget is None else 1
-        samples = [*(group[0] for group in groups), *groups[0][1:]][:count]
         return [(sample, dict(zip(names, run_graph(reference, *sample)))) for sample in samples]
 
     def _allowed_error(self) -> float:
         options = self.profiler.options
-        return FLOAT32_ERROR if options.tolerance is None or options.metric else options.tolerance
+        return FLOAT32_ERROR if not options.tolerance or options.metric else options.tolerance
+
+    def _warn_if_inexact(self, error: float) -> None:
+        if error > self._allowed_error():
+            cause = "the model may be ill-conditioned, discontinuous or random"
+            cause = cause if error > FLOAT32_ERROR else "float32 rounds more than the tolerance allows"
+            warnings.warn(f"every plan differs from the reference, by {error:.1e}; {cause}", PlanWarning, 3)
+
+    def _uncalibrated(self, budget: Budget) -> list[Contender]:
+        """The last resort if narrow types are forced. A body's error is judged in the whole model."""
+        if budget.share(budget.default) > 1 and IS_BODY not in self.profiler.source.attrs:
+            routines = ", ".join(self.profiler.options.routines)
+            raise OptionError(f"no plan with the routines {routines} keeps the tolerance of {budget.tolerance:g}")
+        return [budget.default]
 
     def _accurate(self, default: Contender, contenders: Iterable[Contender], expected: Expected) -> list[Contender]:
         """Of the default plan and the others up to the first that passes, those that are accurate enough."""
