@@ -27,6 +27,7 @@ from stretto.codegen.values import (
 
 ADDRESS = ir.PointerType()
 VOID = ir.VoidType()
+LARGEST_HALF = 65504.0
 
 
 @functools.cache
@@ -38,24 +39,30 @@ class Pointer:
     """The address of elements of one type. Arithmetic counts elements.
 
     ``count`` limits a vector access to its first lanes: the others touch no memory, and load as ``fill``.
+    Elements are converted from and to the type in which they are ``stored``, if that is another.
     """
 
-    __slots__ = ("base", "dtype", "offset")
+    __slots__ = ("base", "dtype", "offset", "stored")
 
-    def __init__(self, base: ir.Value, dtype: str, offset: int = 0) -> None:
+    def __init__(self, base: ir.Value, dtype: str, offset: int = 0, stored: str = "") -> None:
         self.base, self.dtype, self.offset = base, dtype, offset
+        self.stored = stored or ("uint8" if dtype == "bool" else dtype)
 
     @staticmethod
     def from_word(word: Val, dtype: str = "int64") -> Pointer:
         return Pointer(current().builder.inttoptr(word.ir, ADDRESS), dtype)
+
+    def moved_to(self, word: Val) -> Pointer:
+        """A pointer of the same kind at another address."""
+        return Pointer(Pointer.from_word(word).base, self.dtype, 0, self.stored)
 
     def word(self) -> Val:
         return Val(current().builder.ptrtoint(self.address(), WORD), "int64")
 
     def __add__(self, elements: Index) -> Pointer:
         if not isinstance(elements, Val):
-            return Pointer(self.base, self.dtype, self.offset + int(elements))
-        return Pointer(self._step(elements.to("int64").ir), self.dtype, self.offset)
+            return Pointer(self.base, self.dtype, self.offset + int(elements), self.stored)
+        return Pointer(self._step(elements.to("int64").ir), self.dtype, self.offset, self.stored)
 
     def __getitem__(self, index: Index) -> Val:
         return (self + index).load(1)
@@ -63,14 +70,14 @@ class Pointer:
     def __setitem__(self, index: Index, value: Operand) -> None:
         (self + index).store(value if isinstance(value, Val) else constant(value, self.dtype))
 
-    def as_type(self, dtype: str) -> Pointer:
-        return Pointer(self.address(), dtype)
+    def as_type(self, dtype: str, stored: str = "") -> Pointer:
+        return Pointer(self.address(), dtype, 0, stored)
 
     def address(self) -> ir.Value:
         return self._step(WORD(self.offset)) if self.offset else self.base
 
     def load(self, lanes: int | None = None, count: Index | None = None, fill: float = 0) -> Val:
-        function, dtype = current(), self._stored
+        function, dtype = current(), self.stored
         lanes = lanes or function.cpu.lanes
         kind, size = llvm_type(dtype, lanes), _item_size(dtype)
         if count is None or (isinstance(count, int) and count >= lanes):
@@ -82,7 +89,9 @@ class Pointer:
 
     def store(self, value: Val, count: Index | None = None) -> None:
         assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"
-        function, value, size = current(), value.to(self._stored), _item_size(self.dtype)
+        if (self.dtype, self.stored) == ("float32", "float16"):
+            value = minimum(LARGEST_HALF, maximum(-LARGEST_HALF, value))
+        function, value, size = current(), value.to(self.stored), _item_size(self.stored)
         if isinstance(count, int) and count < value.lanes and (not function.cpu.has_masks or count.bit_count() == 1):
             value = value.shuffle(range(count))
         if count is None or (isinstance(count, int) and count >= value.lanes):
@@ -130,18 +139,16 @@ class Pointer:
         """Apply ``add``, ``max`` or ``xchg`` to a word as one step, and return its former value."""
         return Val(current().builder.atomic_rmw(operation, self.address(), as_value(operand).ir, "seq_cst"), "int64")
 
-    @property
-    def _stored(self) -> str:
-        return "uint8" if self.dtype == "bool" else self.dtype
-
     def _step(self, elements: ir.Value) -> ir.Value:
-        return current().builder.gep(self.base, [elements], source_etype=llvm_type(self._stored))
+        return current().builder.gep(self.base, [elements], source_etype=llvm_type(self.stored))
 
 
 def choose(condition: bool | Val, if_true: Pointer, if_false: Pointer) -> Pointer:
+    """Of the first one's kind. Zeros are the same in any."""
     if not isinstance(condition, Val):
         return if_true if condition else if_false
-    return Pointer(current().builder.select(condition.ir, if_true.address(), if_false.address()), if_true.dtype)
+    address = current().builder.select(condition.ir, if_true.address(), if_false.address())
+    return Pointer(address, if_true.dtype, 0, if_true.stored)
 
 
 def stack(count: int, dtype: str = "float32") -> Pointer:

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 from llvmlite import ir
 
@@ -60,7 +61,7 @@ def _comparison(sign: str) -> Callable[[Val, Operand], Val]:
 class Val:
     """A value at run time. ``//`` and ``%`` are for sizes and indices, which are not negative.
 
-    A float16 is only its bits, which can be moved, chosen and converted.
+    A float16 or bfloat16 is only its bits, which can be moved, chosen and converted.
     """
 
     __slots__ = ("dtype", "ir", "lanes")
@@ -143,6 +144,10 @@ class Val:
         """The same number under another type. Floats are truncated toward zero."""
         if dtype == self.dtype:
             return self
+        if self.dtype == "bfloat16":
+            return (self.bits_as("uint16").to("uint32") << 16).bits_as("float32").to(dtype)
+        if dtype == "bfloat16":
+            return _to_bfloat(self.to("float32"))
         if self.dtype == "float16":
             return _from_half(self).to(dtype)
         if dtype == "float16":
@@ -199,6 +204,16 @@ def _from_half(half: Val) -> Val:
     return (where(size < 0x400, tiny, normal) | (bits & -(2**31))).bits_as("float32")
 
 
+def _to_bfloat(x: Val) -> Val:
+    function = current()
+    if x.lanes == 16 and "+avx512bf16" in function.cpu.features:
+        bits = function.call("llvm.x86.avx512bf16.cvtneps2bf16.512", llvm_type("int16", x.lanes), [x.ir])
+        return Val(bits, "bfloat16", x.lanes)
+    # Half of the last place is added as a float, which leaves NaNs as they are.
+    power = (x.bits_as("int32") & -(1 << 23)).bits_as("float32")
+    return (fma(power, 2.0**-8, x).bits_as("int32") >> 16).to("int16").bits_as("bfloat16")
+
+
 def _to_half(x: Val) -> Val:
     """Rounded to the nearest, and from a tie to even."""
     if (kind := _native_half(x.lanes)) is not None:
@@ -218,8 +233,8 @@ def _zero_indices(lanes: int) -> ir.Constant:
 
 def constant(number: Any, dtype: str = "float32", lanes: int = 1) -> Val:
     """One number in every lane, or a sequence with a number for each."""
-    if dtype == "float16":
-        return constant(np.float16(number).view(np.int16), "int16", lanes).bits_as(dtype)
+    if dtype in ("float16", "bfloat16"):
+        return constant(np.array(number, dtype).view(np.int16), "int16", lanes).bits_as(dtype)
     convert = float if dtype.startswith("float") else int
     if isinstance(number, Sequence):
         return Val(llvm_type(dtype, len(number))([convert(n) for n in number]), dtype, len(number))

@@ -18,13 +18,20 @@ from stretto.graph import Dim, Value, View, dims
 from stretto.runtime.abi import Context
 from stretto.runtime.program import Timer
 
+STORES = "stores"
+"""A parameter that any step may have: the 16-bit type in which its results should be kept."""
+
 
 @dataclass(eq=False)
 class Buffer:
-    """Storage of ``size`` bytes, for a tensor, a temporary or constant ``content``."""
+    """Storage of ``size`` bytes, for a tensor, a temporary or constant ``content``.
+
+    If it has a ``stored`` type, its float32 elements are kept in that.
+    """
 
     size: Dim
     content: np.ndarray | None = None
+    stored: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,10 +94,10 @@ class Kernel:
 
     def pointer(self, buffer: Buffer, dtype: str = "float32", offset: Dim = 0) -> Pointer:
         operand = self._object + 2 * len(self.operands)
-        self.operands.append((buffer, offset * np.dtype(dtype).itemsize))
+        self.operands.append((buffer, offset * np.dtype(buffer.stored or dtype).itemsize))
         with self.function.at_entry():
             root = Pointer.from_word(self._context[Context.ROOTS])[operand[0]]
-            return (Pointer.from_word(root, "uint8") + operand[1]).as_type(dtype)
+            return (Pointer.from_word(root, "uint8") + operand[1]).as_type(dtype, buffer.stored)
 
     @contextmanager
     def once_per(self, key: Index, leaves: Index | None = None) -> Iterator[None]:

@@ -125,6 +125,10 @@ class Routine:
         """The bytes that it spends on a weight."""
         return 1 if cls.narrow_type == "qint8" else 2 if cls.narrow_type else 4
 
+    def converts(self, value: Value) -> bool:
+        """Whether it loses nothing in speed if this value of its own is stored in 16 bits."""
+        return False
+
     def noises(self) -> Sequence[Noise]:
         return ()
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stretto.graph import Value, View
-from stretto.routines.forward import Buffer, Place
+from stretto.routines.forward import STORES, Buffer, Place
 from stretto.routines.layout import LAST, byte_count, dense_view, is_plain, nesting
 from stretto.routines.routine import Routine
 
@@ -37,6 +37,14 @@ class Placement:
                 inside, view = self[source, step.reads[source]], dense_view(value, step.writes[value])
                 place = Place(inside.buffer, View(view.shape, view.strides, inside.view.offset + offset))
                 self._places[value, step.writes[value]] = place
+        wishes = {
+            place.buffer: step.params[STORES]
+            for step in steps
+            if STORES in step.params
+            for place in self.of(step.writes).values()
+        }
+        for buffer in wishes.keys() & self.narrowable_buffers(steps) if wishes else ():
+            buffer.size, buffer.stored = buffer.size // 2, wishes[buffer]
 
     def __getitem__(self, tensor: Tensor) -> Place:
         if tensor not in self._places:
@@ -48,16 +56,30 @@ class Placement:
     def of(self, layouts: dict[Value, str]) -> dict[Value, Place]:
         return {value: self[value, layout] for value, layout in layouts.items() if is_plain(value)}
 
+    def narrowable_buffers(self, steps: Sequence[Routine]) -> set[Buffer]:
+        """Those of the arena whose float32 every step can convert."""
+        verdicts = {place.buffer: False for place in (*self.inputs, *self.outputs) if place}
+        verdicts |= {self[tensor].buffer: False for tensor, _ in self.copied}
+        for step in steps:
+            is_free = step.aliases.keys() == step.writes.keys()
+            for value, place in (*self.of(step.reads).items(), *self.of(step.writes).items()):
+                suits = value.dtype == np.float32 and value.constant is None and (is_free or step.converts(value))
+                verdicts[place.buffer] = verdicts.get(place.buffer, True) and suits
+        return {buffer for buffer, suits in verdicts.items() if suits}
+
     def overwritable(self, step: Routine) -> list[Buffer]:
         """The buffers that a step's result could take over, if nothing needs them afterwards."""
         reads, y = self.of(step.reads), step.layer.output
-        if not step.overwrites or (result := self[y, step.writes[y]]).buffer.size != byte_count(y):
+        if not step.overwrites:
+            return []
+        if (result := self[y, step.writes[y]]).buffer.size * (2 if result.buffer.stored else 1) != byte_count(y):
             return []
         return [
             place.buffer
             for value, place in reads.items()
             if value in step.overwrites
             and (value.dtype, place.view, place.buffer.size) == (y.dtype, result.view, result.buffer.size)
+            and bool(place.buffer.stored) == bool(result.buffer.stored)
             and [other.buffer for other in reads.values()].count(place.buffer) == 1
         ]
 

@@ -26,6 +26,8 @@ class Block:
     group: Index
     first: Index
     count: Index
+    column: Index
+    """The first that the task computes."""
 
 
 Multiply = Callable[[Index, int], None]
@@ -85,7 +87,7 @@ class Blocked(Routine):
             # Whole tiles are dealt out evenly, so that each thread gets the same share of the rows.
             tiles, rows = kernel.sizes((ceil_div(self.rows, self.tile.rows), self.rows))
             first, stop = (i * tiles // kernel.size(blocks) * self.tile.rows for i in (index, index + 1))
-            block = Block(group, first, minimum(stop, rows) - first)
+            block = Block(group, first, minimum(stop, rows) - first, part * panels // parts * self.tile.width(self.cpu))
             multiply = self.prepare(kernel, block, kernel.task // parts)
             for column, width in self._panels(part * panels // parts, (part + 1) * panels // parts):
                 multiply(column, width)

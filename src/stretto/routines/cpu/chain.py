@@ -16,6 +16,7 @@ from stretto.routines.cpu.lines import Band, LineRoutine, is_image
 from stretto.routines.cpu.lookahead import Lookahead
 from stretto.routines.cpu.matrices import Matrices, is_pointwise
 from stretto.routines.cpu.narrow import narrow_product
+from stretto.routines.cpu.narrow_stem import STEMS, NarrowStem
 from stretto.routines.cpu.precisions import PRECISIONS, Activations, Precision
 from stretto.routines.cpu.product import Blocking, Panel, Product, Row
 from stretto.routines.cpu.resize import Resize, Spread
@@ -40,6 +41,9 @@ class Pointwise(LineRoutine):
             return None
         matrices, width = Matrices(layer), self.machine.typical(layer.output.dims[3])
         return {"tile": ranked_tiles(self.cpu, width, matrices.depth, matrices.columns, foldable=True, spare=2)}
+
+    def converts(self, value: Value) -> bool:
+        return value is not self.layer.input(0)
 
     def operations(self) -> int:
         return 2 * self.machine.typical(product(self.layer.output.dims) * self.layer.input(0).dims[1])
@@ -90,6 +94,9 @@ class NarrowPointwise(Pointwise):
     def work_per_line(self) -> float:
         return super().work_per_line() / self.precision.arithmetic.terms
 
+    def converts(self, value: Value) -> bool:
+        return True
+
     def noises(self) -> Sequence[Noise]:
         return [Noise(self.layer, self.precision.noise(self.tile, self.part))]
 
@@ -121,6 +128,7 @@ class Chain(Routine):
     ops = ("Conv", "MaxPool", "AveragePool", "Resize", "Spread")
     pitched = True
     kinds: Sequence[type[LineRoutine]] = LINKS
+    first_kinds: Sequence[type[LineRoutine]] = (Stem,)
 
     @classmethod
     def covers(cls, layer: Node, only_reader: Mapping[Value, Node]) -> Iterable[Sequence[Node]]:
@@ -154,6 +162,9 @@ class Chain(Routine):
         for link in self.links:
             self.reads = {value: layout for value, layout in link.reads.items() if value not in between} | self.reads
         self.writes = self.links[-1].writes
+
+    def converts(self, value: Value) -> bool:
+        return all(link.converts(value) for link in self.links if value in (*link.reads, *link.writes))
 
     def operations(self) -> int:
         return sum(link.operations() for link in self.links)
@@ -233,7 +244,9 @@ class Chain(Routine):
     def _links(self) -> list[LineRoutine]:
         links = []
         for layer in self.layers:
-            kinds: Sequence[type[LineRoutine]] = [*self.kinds, Stem] if layer is self.layers[0] else self.kinds
+            kinds: Sequence[type[LineRoutine]] = (
+                [*self.kinds, *self.first_kinds] if layer is self.layers[0] else self.kinds
+            )
             made = (kind((layer,), self.machine) for kind in kinds if layer.op in kind.ops)
             if not (link := next((link for link in made if link.params_recipe() is not None), None)):
                 return []
@@ -257,7 +270,7 @@ class NarrowChain(Chain):
 
     def _links(self) -> list[LineRoutine]:
         links = super()._links() if self.kinds[0].precision.suits(self.cpu) else []  # type: ignore[attr-defined]
-        return links if any(isinstance(link, NarrowPointwise) for link in links) else []
+        return links if any(isinstance(link, NarrowPointwise | NarrowStem) for link in links) else []
 
     def noises(self) -> Sequence[Noise]:
         return [noise for link in self.links for noise in link.noises()]
@@ -269,7 +282,9 @@ class NarrowChain(Chain):
 for _name in ("Int16", "Int8", "Int8Unsaturated"):
     _precision = PRECISIONS[_name]
     _link = type(f"Pointwise{_name}", (NarrowPointwise,), {"precision": _precision})
-    register(type(f"Chain{_name}", (NarrowChain,), {"narrow_type": _precision.dtype, "kinds": (_link, *LINKS)}))
+    _fields = {"narrow_type": _precision.dtype, "kinds": (_link, *LINKS), "first_kinds": (STEMS[_name], Stem)}
+    _fields["name"] = "unsaturated_chain" if _precision.name == "unsaturated" else "chain"
+    register(type(f"Chain{_name}", (NarrowChain,), _fields))
 
 
 class _Ring:

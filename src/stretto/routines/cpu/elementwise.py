@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stretto.graph import Value
 from stretto.graph.dims import product
 from stretto.routines.cpu import functions
 from stretto.routines.cpu.strided import Operand, map_views
@@ -27,6 +28,9 @@ class Elementwise(Routine):
     def cycles(self) -> float:
         count = self.machine.typical(product(self.layer.output.dims)) / self.cpu.lanes
         return count * functions.instruction_count(self.layer.attrs["formula"]) / 2
+
+    def converts(self, value: Value) -> bool:
+        return True
 
     def compile(self, forward: Forward) -> None:
         y, formula = self.layer.output, self.layer.attrs["formula"]

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 import numpy as np
 
 from stretto.codegen.control import loop
+from stretto.codegen.cpu import LINE
 from stretto.codegen.memory import Array, Pointer
 from stretto.codegen.values import Index
 from stretto.graph import Node, Value, dims
@@ -15,7 +16,7 @@ from stretto.graph.dims import ceil_div
 from stretto.routines.cpu.blocked import Block, Blocked, Multiply
 from stretto.routines.cpu.contraction import LATENCY, Grid, ranked_tiles, store_tile
 from stretto.routines.cpu.halves import FEW_ROWS, halved, suits_halves
-from stretto.routines.cpu.lookahead import Lookahead, Region
+from stretto.routines.cpu.lookahead import HARMLESS_BURST, Lookahead, Region
 from stretto.routines.cpu.matrices import is_rectified, matrices_of
 from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
 from stretto.routines.cpu.product import Blocking, Panel, Product, Row, odd_pitch
@@ -78,6 +79,9 @@ class Gemm(Blocked):
         self.part = params["depth"]
         self.declare([*self.matrices.operands, *self.layer.extras], self.matrices.layout)
         self.overwrites = [value for value in replaceable_extras(self.layer) if value not in self.matrices.operands]
+
+    def converts(self, value: Value) -> bool:
+        return value is not self.matrices.x or self.product.rewrites_rows or not self.matrices.in_place
 
     def operations(self) -> int:
         places = self.matrices.x if self.layer.op == "ConvTranspose" else self.layer.output
@@ -150,7 +154,16 @@ class Gemm(Blocked):
         if not self.matrices.in_place:
             rows = Array(kernel.scratch(odd_pitch(self.depth)), (0, 1)) if product.rewrites_rows else left
 
+        # The product only fetches the weights that follow those in use.
+        first = product.panel(Panel(block.group, block.column, self.tile.width(self.cpu))).data
+        share = min(
+            product.depth * self.tile.width(self.cpu),
+            self.height * HARMLESS_BURST * LINE // 4 * int(__import__("os").environ.get("PF", 1)),
+        )
+        ahead = Lookahead([Region(first, share)] if share else [], self.height)
+
         def source(row: Index) -> Pointer:
+            ahead.advance(1)
             if not self.matrices.in_place:
                 self.matrices.gatherer(kernel)(block.group, block.first + row, rows.at(row))
             return rows.at(row)

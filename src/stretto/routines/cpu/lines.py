@@ -53,6 +53,9 @@ class LineRoutine(Routine):
         self.declare(self.layer.extras, LAST)
         self.overwrites = replaceable_extras(self.layer)
 
+    def converts(self, value: Value) -> bool:
+        return self.layer.op != "MaxPool" or value is not self.layer.input(0)
+
     def compute(self, kernel: Kernel, band: Band) -> None:
         raise NotImplementedError
 

@@ -28,7 +28,7 @@ class Region(NamedTuple):
 
     @property
     def bytes(self) -> float:
-        return self.size * np.dtype(self.start.dtype).itemsize
+        return self.size * np.dtype(self.start.stored).itemsize
 
 
 class Lookahead:

@@ -99,6 +99,9 @@ class Concat(Mover):
         self.starts: Sequence[Dim] = [sum(sizes[:index]) for index in range(len(sizes))]
         self.parts = {x: (self.axis, start) for x, start in zip(self.layer.reads, self.starts)}
 
+    def converts(self, value: Value) -> bool:
+        return True
+
     def compile(self, forward: Forward) -> None:
         y = self.layer.output
         whole = forward.writes[y]

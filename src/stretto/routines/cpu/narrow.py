@@ -60,12 +60,12 @@ class NarrowProduct(Product):
         in_loop = ((first, step, lanes) for first in loop(0, whole, step))
         at_end = ((first, length - first, (self.span - first) // terms) for first in range(whole, self.span, step))
         for first, left, used in chain(in_loop, at_end):
-            words = _joined([term(first + k, min(lanes, max(left - k, 0))) for k in range(0, step, lanes)])
+            words = joined([term(first + k, min(lanes, max(left - k, 0))) for k in range(0, step, lanes)])
             (target.as_type("int32") + first // terms).store(words)
             yield words, used
 
 
-def _joined(vectors: Sequence[Val]) -> Val:
+def joined(vectors: Sequence[Val]) -> Val:
     """The low halves or quarters of the lanes, side by side in one vector."""
     for dtype in ("int16", "int8")[: len(vectors) // 2]:
         halves = [vector.bits_as(dtype) for vector in vectors]
@@ -88,9 +88,7 @@ class BfloatProduct(NarrowProduct):
         for first, length in blocks(self.length, self.span):
 
             def rounded(k: Index, count: int) -> Val:
-                x = (source + first + k).load(count=count)
-                power = (x.bits_as("int32") & -(1 << 23)).bits_as("float32")
-                return fma(power, 2.0**-8, x).bits_as("int32") >> 16
+                return (source + first + k).load(count=count).to("bfloat16").bits_as("uint16").to("int32")
 
             for _ in self.write_words(left.at(row, first // 2), length, rounded):
                 pass
@@ -181,12 +179,12 @@ class IntegerProduct(NarrowProduct):
                 x = fma(x, factor, self.shifts.at(matrix, first + k).load()) if self.shifts else x * factor
                 (target + k).store(x)
                 measure = measures[turn % len(measures)]
-                measure.value = _larger_size(abs(x), measure.value) if self.is_bytes else fma(x, x, measure.value)
-        return reduce(_larger_size if self.is_bytes else operator.add, [measure.value for measure in measures])
+                measure.value = larger_size(abs(x), measure.value) if self.is_bytes else fma(x, x, measure.value)
+        return reduce(larger_size if self.is_bytes else operator.add, [measure.value for measure in measures])
 
     def _scales(self, measures: Sequence[Val]) -> Val:
         """No term is larger than the root of its lane's sum of squares."""
-        largest = lane_totals(measures, _larger_size)
+        largest = lane_totals(measures, larger_size)
         if self.is_bytes:
             return largest * (1 / self.peak)
         return intrinsic("sqrt", maximum(largest * self.peak**-2, lane_totals(measures) * NORM**-2))
@@ -241,7 +239,7 @@ def _total(words: np.ndarray) -> np.ndarray:
     return words.sum((2, 3), np.int64)
 
 
-def _larger_size(a: Val, b: Val) -> Val:
+def larger_size(a: Val, b: Val) -> Val:
     """Of floats without a sign. As integers they have the same order, with NaN last."""
     return maximum(a.bits_as("int32"), b.bits_as("int32")).bits_as("float32")
 

@@ -42,6 +42,9 @@ class Normalizing(Sweeping):
         layouts = [layout for layout in layouts_of(x) if self.can_sweep(layout)]
         return {"layout": layouts} if is_plain and layouts else None
 
+    def converts(self, value: Value) -> bool:
+        return True
+
     def init(self, params: Params) -> None:
         super().init(params)
         self.axes = self.swept_axes()

@@ -113,7 +113,7 @@ def smoothing(weights: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return factors * np.mean(_positive(sizes) / factors, 1, keepdims=True)
 
 
-def quantize_columns(weights: np.ndarray, peak: int, parts: int = 0, rounds: bool = True) -> np.ndarray:
+def quantize_columns(weights: np.ndarray, peak: int | np.ndarray, parts: int = 0, rounds: bool = True) -> np.ndarray:
     """Round weights in place to integers within ``peak``, and return each column's scale. With ``parts``, no part
     of a column is longer than ``NORM``."""
     scales = np.maximum(weights.max(1), -weights.min(1)) / peak

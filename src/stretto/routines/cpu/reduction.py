@@ -12,6 +12,7 @@ from stretto.codegen.control import loop
 from stretto.codegen.math import exp, log
 from stretto.codegen.memory import Array, Variable
 from stretto.codegen.values import Val, as_value, constant, intrinsic, maximum, minimum, where
+from stretto.graph import Value
 from stretto.ops.reduction import highest, lowest, reduced_axes
 from stretto.ops.unifier import axes_of, integers
 from stretto.routines.cpu.functions import NATIVE_TYPES, computable, is_nan, larger, smaller
@@ -93,6 +94,9 @@ class Reduction(Sweeping):
         is_pooled = {*self.axes} >= {*range(2, len(x.dims))} or self.layer.attrs["keepdims"]
         layouts = [layout for layout in layouts_of(x) if self.can_sweep(layout) and (layout == FIRST or is_pooled)]
         return {"layout": layouts} if layouts and self.axes else None
+
+    def converts(self, value: Value) -> bool:
+        return value is not self.layer.output
 
     def init(self, params: Params) -> None:
         super().init(params)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from stretto.codegen.control import blocks, grid, loop, tiles, when
+from stretto.codegen.dots import FLOAT32
 from stretto.codegen.memory import Array, Pointer, Variable, stack
-from stretto.codegen.values import Index, constant, where
+from stretto.codegen.values import Index, Val, constant, where
 from stretto.graph.dims import maximum, product, round_up
 from stretto.routines.cpu import functions
-from stretto.routines.cpu.contraction import Sums, Tile, pack_panels, panel_at, ranked_tiles, store_tile
+from stretto.routines.cpu.contraction import Grid, Sums, Tile, pack_panels, panel_at, ranked_tiles, store_tile
 from stretto.routines.cpu.lines import Band, WindowRoutine, is_image
 from stretto.routines.cpu.rows import bias_of, copy_row, is_float_layer, is_inside
 from stretto.routines.forward import Kernel
@@ -17,6 +18,39 @@ from stretto.routines.layout import FIRST
 from stretto.routines.routine import Params, Recipe, register
 
 MOST_CHANNELS = 8
+
+
+class Windows:
+    """The operands of one output line: ``count`` padded input lines of ``room`` floats, and the weights."""
+
+    arithmetic = FLOAT32
+
+    def __init__(self, kernel: Kernel, stem: Stem, weights: np.ndarray) -> None:
+        self.kernel, self.stem, shape, layer = kernel, stem, stem.window, stem.layer
+        reach = (layer.output.dims[3] - 1) * shape.strides[1] + shape.extents[1]
+        self.room = round_up(maximum(reach, shape.pads_begin[1] + layer.input(0).dims[3]), stem.cpu.lanes)
+        self.count = stem.w.shape[1] * stem.w.shape[2]
+        self.lines, self.biases = stack(self.count, "int64"), self.table(bias_of(layer, len(stem.w)))
+        self.weights = kernel.constant(pack_panels(weights, stem.tile, stem.cpu))
+
+    def table(self, by_column: np.ndarray, dtype: type = np.float32) -> Pointer:
+        return self.kernel.constant(np.pad(by_column, (0, -len(by_column) % self.stem.cpu.lanes)).astype(dtype))
+
+    def line(self, number: Index) -> Pointer:
+        return Pointer.from_word(self.lines[number], "float32")
+
+    def take_lines(self) -> None:
+        """Called once ``lines`` has their addresses."""
+
+    def left(self, number: Index, x: Index) -> Array:
+        shape = self.stem.window
+        return Array(self.line(number), (shape.strides[1], shape.dilations[1])).starting_at(x)
+
+    def start(self, column: Index) -> Val:
+        return (self.biases + column).load()
+
+    def complete(self, sums: Sums, column: Index) -> Grid:
+        return sums.result()
 
 
 @register
@@ -48,48 +82,43 @@ class Stem(WindowRoutine):
         return 2 * self.machine.typical(product((*self.layer.input(1).dims[1:], *self.layer.output.dims)))
 
     def work_per_line(self) -> float:
-        return self.tile.count(self.cpu, self.machine.typical(self.layer.output.dims[3]), len(self.w)) * self.w[0].size
+        tiles = self.tile.count(self.cpu, self.machine.typical(self.layer.output.dims[3]), len(self.w))
+        return tiles * self.w[0, ..., 0].size * self.words_across()
+
+    def words_across(self) -> int:
+        return self.w.shape[3]
+
+    def windows(self, kernel: Kernel) -> Windows:
+        return Windows(kernel, self, self.w.transpose(2, 1, 3, 0).reshape(-1, len(self.w)))
 
     def compute(self, kernel: Kernel, band: Band) -> None:
-        (columns, channels, down, across), lanes, shape = self.w.shape, self.cpu.lanes, self.window
-        outputs, width = self.layer.output.dims[3], self.layer.input(0).dims[3]
-        room = round_up(
-            maximum((outputs - 1) * shape.strides[1] + shape.extents[1], shape.pads_begin[1] + width), lanes
-        )
+        (columns, channels, down, _), shape, outputs = self.w.shape, self.window, self.layer.output.dims[3]
+        windows, across = self.windows(kernel), self.words_across()
         # The last few input lines are kept with their padding, each channel after the other.
-        pitch, ring = kernel.size(room), shape.extents[0]
-        padded = Array(kernel.scratch(ring * channels * room), (channels * pitch, pitch))
+        pitch, ring = kernel.size(windows.room), shape.extents[0]
+        padded = Array(kernel.scratch(ring * channels * windows.room + 4 * self.cpu.lanes), (channels * pitch, pitch))
         ready = Variable(self.lines_read(kernel, band.first)[0])
         lift = kernel.size(shape.pads_begin[0])  # Keeps the ring's index from being negative.
-
-        weights = kernel.constant(pack_panels(self.w.transpose(2, 1, 3, 0).reshape(-1, columns), self.tile, self.cpu))
-        bias = np.pad(bias_of(self.layer, columns), (0, -columns % lanes))
-        biases, instructions = kernel.constant(bias), functions.instruction_count(self.layer.epilogue)
-        starts = stack(down * channels, "int64")
+        instructions = functions.instruction_count(self.layer.epilogue)
         for y in band.lines():
             top, stop = self.lines_read(kernel, y)
             for _, (line, channel) in grid((stop - ready.value, channels)):
                 line += ready.value
-                self._pad(
-                    kernel, band.source(line).at(0, channel), line, padded.at((line + lift) % ring, channel), pitch
-                )
+                target = padded.at((line + lift) % ring, channel)
+                self._pad(kernel, band.source(line).at(0, channel), line, target, pitch)
             ready.value = stop
             for number, (tap, channel) in grid((down, channels)):
-                starts[number] = padded.at((top + tap * shape.dilations[0] + lift) % ring, channel).word()
+                windows.lines[number] = padded.at((top + tap * shape.dilations[0] + lift) % ring, channel).word()
+            windows.take_lines()
             for column, count in blocks(columns, self.tile.width(self.cpu)):
-                assert isinstance(count, int)
-                panel = panel_at(weights + column * self.w[0].size, self.tile, count)
+                panel = panel_at(windows.weights + column * windows.count * across, self.tile, count)
                 for x, rows in tiles(kernel.size(outputs), self.tile.heights(outputs)):
-                    sums = Sums(rows, count)
-                    sums.start(lambda _, v: (biases + column + v * lanes).load())
-                    for number in loop(down * channels):
-                        windows = Array(
-                            Pointer.from_word(starts[number], "float32"), (shape.strides[1], shape.dilations[1])
-                        )
-                        sums.add_products(
-                            windows.starting_at(x), panel.starting_at(number * across), across, ahead=band.ahead
-                        )
-                    store_tile(sums.result(), band.put_at(y, x, column), count, instructions)
+                    sums = Sums(rows, count, None, windows.arithmetic)
+                    sums.start(lambda _, v: windows.start(column + v * self.cpu.lanes))
+                    for number in loop(windows.count):
+                        right = panel.starting_at(number * across)
+                        sums.add_products(windows.left(number, x), right, across, ahead=band.ahead)
+                    store_tile(windows.complete(sums, column), band.put_at(y, x, column), count, instructions)
 
     def _pad(self, kernel: Kernel, source: Pointer, y: Index, target: Pointer, room: Index) -> None:
         (height, width), margin = kernel.sizes(self.layer.input(0).dims[2:]), kernel.size(self.window.pads_begin[1])

@@ -125,6 +125,9 @@ class Winograd(Blocked):
         self.declare([self.x, *self.conv.extras], LAST)
         self.overwrites = [value for value in replaceable_extras(self.conv) if value is not self.x]
 
+    def converts(self, value: Value) -> bool:
+        return True
+
     def operations(self) -> int:
         return 2 * self.matrices.depth * self.columns * self.machine.typical(self.matrices.rows)
 
@@ -210,10 +213,11 @@ class Winograd(Blocked):
 
     def _prefetch(self, kernel: Kernel, corners: Pointer, point: Index) -> None:
         """One pixel of each of the next block's patches."""
-        strides = [stride * axis.gap for stride, axis in zip(self._image(kernel).strides[1:], self.axes)]
+        image = self._image(kernel)
+        strides = [stride * axis.gap for stride, axis in zip(image.strides[1:], self.axes)]
         for row in loop(self.height):
-            pixel = Array(Pointer.from_word(corners[row], "float32"), strides).at(*divmod(point, self.across.points))
-            for channel in loop(0, self.depth, LINE // 4):
+            pixel = Array(image.data.moved_to(corners[row]), strides).at(*divmod(point, self.across.points))
+            for channel in loop(0, self.depth, LINE // np.dtype(pixel.stored).itemsize):
                 (pixel + channel).prefetch()
 
     def _lookahead(self, kernel: Kernel, sink: Sink, block: Block, column: Index, width: int, words: int) -> Lookahead:
@@ -243,7 +247,7 @@ class Winograd(Blocked):
         for channel, count in vectors(self.depth):
 
             def load(i: int, j: int) -> Val:
-                value = (Pointer.from_word(pixels[i * across.points + j], "float32") + channel).load(count=count)
+                value = (x.data.moved_to(pixels[i * across.points + j]) + channel).load(count=count)
                 return functions.evaluate(rectifier, [value]) if rectifier else value
 
             lines = [

@@ -1,0 +1,32 @@
+"""Keeping large activations in 16 bits between layers. The layers still compute as they would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+
+from stretto.routines.forward import STORES
+from stretto.routines.layout import FIRST
+from stretto.routines.routine import Routine
+from stretto.tuning.catalog import Catalog
+from stretto.tuning.placement import Placement
+
+STORAGE_NOISE = {"bfloat16": 1.7e-3, "float16": 2.1e-4}
+
+
+def storing(step: Routine, dtype: str) -> Routine:
+    """The step, with the wish that its results be kept in this type. Placement decides whether they can be."""
+    twin = copy(step)
+    twin.params = {**step.params, STORES: dtype}
+    return twin
+
+
+def with_narrow_storage(catalog: Catalog, steps: Sequence[Routine], dtype: str, least_bytes: int) -> list[Routine]:
+    """The steps, with every result of at least that size that can be stored in this type."""
+    inputs, outputs = ([(value, FIRST) for value in values] for values in (catalog.graph.inputs, catalog.graph.outputs))
+    placement = Placement(steps, inputs, outputs)
+    large = {b for b in placement.narrowable_buffers(steps) if catalog.machine.typical(b.size) >= least_bytes}
+    return [
+        storing(step, dtype) if any(place.buffer in large for place in placement.of(step.writes).values()) else step
+        for step in steps
+    ]
