@@ -39,6 +39,10 @@ RUNS = {
     "grouped": (CASES["convolution-24-36-3-1-3"], True, WIDE),
     "transposed": (CASES["transposed-9-17-3-2-1-1"], False, HALF_OLD),
     "winograd": (lambda g: g.conv(g.image(1, 66, 7, 9), 66, 33), False, WIDE),
+    "stem": (lambda g: g.conv(g.image(2, 3, 9, 37), 3, 33, 7, strides=[2, 2]), True, WIDE),
+    "stem_old": (lambda g: g.conv(g.image(1, 1, 5, 19), 1, 9, 3), False, HALF_OLD),
+    "attention": (CASES["attention-13-17-24-(2, 1, 1, 17)"], True, WIDE),
+    "attention_old": (CASES["attention-70-65-16-(70, 65)"], False, HALF_OLD),
     "chain": (lambda g: block(g, 19), True, WIDE),
     "chain_old": (lambda g: block(g, 13), False, HALF_OLD),
 }

@@ -131,7 +131,7 @@ class Val:
         """Lanes picked from this vector followed by ``other``."""
         if len(indices) == 1:
             return self.lane(indices[0])
-        picks = llvm_type("int32", len(indices))(list(indices))
+        picks = _picks(tuple(indices))
         second = self if other is None else other
         return Val(current().builder.shuffle_vector(self.ir, second.ir, picks), self.dtype, len(indices))
 
@@ -224,6 +224,12 @@ def _to_half(x: Val) -> Val:
     tiny = (abs(x) + 0.5).bits_as("int32") - 0x3F000000  # The last place of 0.5 is that of the least float16.
     unsigned = where(x.differs(x), 0x7E00, where(abs(x) < 2.0**-14, tiny, normal))
     return (unsigned | ((x.bits_as("int32") >> 16) & 0x8000)).to("int16").bits_as("float16")
+
+
+@functools.lru_cache(1024)
+def _picks(indices: tuple[int, ...]) -> ir.Constant:
+    """A constant remembers its text, which is slow to make."""
+    return llvm_type("int32", len(indices))(list(indices))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,21 @@ import numpy as np
 from stretto.errors import OptionError
 from stretto.graph import Node
 from stretto.metrics import METRICS, squared_norms
+from stretto.routines.forward import STORES
 from stretto.tuning.bodies import METRIC_TOLERANCE
 from stretto.tuning.calibration import Sensitivity, measure_scales
-from stretto.tuning.contender import Contender, Expected
+from stretto.tuning.contender import Contender, Expected, time_in_turns
 from stretto.tuning.profiler import Profiler
 from stretto.tuning.rehearsal import rehearse, rehearsed_costs
 from stretto.tuning.selection import Costs, Priced, Selection, identity
+from stretto.tuning.storage import with_narrow_storage
 
 MOST_CALIBRATION = 32
 STANDARD_ERRORS = 2.5  # The margin for inputs that the samples do not show, if their errors vary.
 LEAST_MARGIN, METRIC_MARGIN = 1.03, 1.25
 NARROW_HANDICAP = 1.02  # A narrow type must be faster by more than the timings' noise.
+LEAST_BFLOAT_ERROR = 0.025  # Under a tighter budget, activations are stored in float16.
+STORAGE_SHARE = 0.3  # Of the budget's square.
 ATTEMPTS, CLOSE_ENOUGH = 4, 0.9
 
 
@@ -57,6 +61,7 @@ class Budget:
         self._reference = given or [default.run(sample) for sample in samples]
         self._start = METRIC_TOLERANCE if self._metric else self.tolerance / 1.2
         self._attempts: dict[tuple, Attempt] = {}
+        self._storage: tuple[str, int] | None = None
         profiler.machine.scales.update(measure_scales(profiler, self._calibration))
 
     def contenders(self, deadline: float) -> list[Contender]:
@@ -67,11 +72,39 @@ class Budget:
             return []
         if time.monotonic() > deadline:
             return [first.contender]
-        rivals = rehearse(profiler, self._priced(profiler.costs, first.price), first.contender, deadline)
-        costs, target = rehearsed_costs(profiler, rivals), first.expected / max(first.share, 0.5) * 0.97
+        stored = self._choose_storage(first, deadline)
+        rivals = rehearse(profiler, self._priced(profiler.costs, first.price), stored.contender, deadline, self._stored)
+        costs, target = rehearsed_costs(profiler, rivals), first.expected / max(stored.share, 0.5) * 0.97
         del rivals
         second = self._converge(costs, target, deadline)
-        return [attempt.contender for attempt in (first, second) if attempt]
+        return [attempt.contender for attempt in (stored if stored.share <= 1 else first, second) if attempt]
+
+    def _choose_storage(self, plain: Attempt, deadline: float) -> Attempt:
+        """Try a plan with its large activations in 16 bits, and keep to that if it is faster and costs little error."""
+        catalog, cpu = self.profiler.catalog, self.profiler.machine.cpu
+        dtype = "bfloat16" if self._start > LEAST_BFLOAT_ERROR or not cpu.converts_float16 else "float16"
+        options: dict[Contender, tuple[Attempt, tuple[str, int] | None]] = {plain.contender: (plain, None)}
+        counts = {0}
+        for least in (cpu.l2 // 8, cpu.l2):
+            self.profiler.progress("Trying narrow storage", len(options) - 1, 2)
+            steps = with_narrow_storage(catalog, plain.contender.selection.steps, dtype, least)
+            if (count := sum(STORES in step.params for step in steps)) not in counts:
+                counts.add(count)
+                rival = Contender(catalog, replace(plain.contender.selection, steps=steps))
+                if (share := self.share(rival)) ** 2 - plain.share**2 <= STORAGE_SHARE:
+                    options[rival] = replace(plain, contender=rival, share=share), (dtype, least)
+        if len(options) == 1:
+            return plain
+        time_in_turns([*options], self.profiler.groups, deadline)
+        best = min(options, key=lambda rival: rival.time * (1 if rival is plain.contender else NARROW_HANDICAP))
+        attempt, self._storage = options[best]
+        self._attempts = {tuple(map(identity, best.selection.steps)): attempt}
+        return attempt
+
+    def _stored(self, selection: Selection) -> Selection:
+        if self._storage is None:
+            return selection
+        return replace(selection, steps=with_narrow_storage(self.profiler.catalog, selection.steps, *self._storage))
 
     def share(self, contender: Contender) -> float:
         """Set a plan's ``error`` from the samples held out, and return how much of the budget it takes."""
@@ -122,7 +155,7 @@ class Budget:
 
     def _attempt(self, key: tuple, selection: Selection, price: float) -> Attempt:
         if key not in self._attempts:
-            contender = Contender(self.profiler.catalog, selection)
+            contender = Contender(self.profiler.catalog, self._stored(selection))
             attempt = Attempt(contender, self._expected(selection), price, self.share(contender))
             if attempt.share > 1:  # Its weights are not kept.
                 return attempt

@@ -19,7 +19,7 @@ from stretto.tuning.profiler import Profiler, role_of
 from stretto.tuning.selection import Priced, estimated, select
 
 ROWS_PER_SAMPLE = 1024
-PROBING_SECONDS, FEWEST_PROBES = 15.0, 2
+PROBING_SECONDS, FEWEST_PROBES, MOST_PROBES = 12.0, 2, 12
 LEAST_GAIN, MOST_GAIN = 1e-3, 1e4  # A layer that seemed harmless or hopeless on a few samples still gets a price.
 
 
@@ -87,7 +87,7 @@ class Sensitivity:
         seconds = min(PROBING_SECONDS, deadline - began) / (len(rivals) + 1)
         _run(frame, profiler, samples[0])
         count = max(FEWEST_PROBES, int(2 * seconds / (time.monotonic() - began)))
-        wanted += [_run(frame, profiler, sample) for sample in samples[1:count]]
+        wanted += [_run(frame, profiler, sample) for sample in samples[1 : min(count, MOST_PROBES)]]
         for done, (narrow, wide) in enumerate(rivals.items()):
             profiler.progress("Measuring sensitivity", done, len(rivals))
             frame.skip(rivals.keys() - {narrow} | {wide})

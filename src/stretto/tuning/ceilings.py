@@ -33,7 +33,7 @@ class Ceilings:
     def floor(self, step: Routine, weights_are_cold: bool) -> float:
         cold = step.weight_bytes() if weights_are_cold else 0
         moving = cold / self.memory_bytes + (step.traffic() - cold) / self.cache_bytes
-        return max(step.operations() / self.operations, moving)
+        return max(step.operations() * step.itemsize() / 4 / self.operations, moving)
 
 
 def measure_ceilings(machine: Machine) -> Ceilings:

@@ -20,6 +20,7 @@ from stretto.ops.unifier import Unifier
 from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan, Step, decode_scales, encode_scales
 from stretto.routines.control import COMPILED, Control
+from stretto.routines.forward import STORES
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Machine, Routine
 from stretto.runtime.program import Program
@@ -40,6 +41,7 @@ from stretto.tuning.preparation import (
 )
 from stretto.tuning.recall import recalled
 from stretto.tuning.selection import Priced, Selection, describe, estimated, select
+from stretto.tuning.storage import storing
 
 
 class Compiled(NamedTuple):
@@ -194,13 +196,20 @@ def follow(catalog: Catalog, plan: Plan) -> Selection:
             if (offer := allowed.get((tuned.routine, tuned.layers))) and len(offer.layers) == len(wish.numbers):
                 params = {name: _offered(wish.params.get(name), values) for name, values in tuned.recipe.items()}
                 is_allowed = any(start.get("layout") == params.get("layout") for start in offer.starts)
-                if is_allowed and (routine := offer.make(params)) and str(routine.descriptor) == wish.routine:
-                    return [(routine, 0.0), *others]
+                if is_allowed and (routine := offer.make(params)) and _is_as_wished(routine, wish, plan):
+                    return [(storing(routine, wish.params.get(STORES)), 0.0), *others]
         if wish.routine.endswith("/naive") and not catalog.is_restricted(layer):
             return [(catalog.naive(layer), 0.0)]
         return others
 
     return select(catalog, candidates)
+
+
+def _is_as_wished(routine: Routine, wish: Step, plan: Plan) -> bool:
+    """A narrow routine must also round as it did, and which layers of a chain are narrow depends on the isa."""
+    is_same_chain = len(routine.layers) == 1 or plan.processor.endswith(f"/{routine.cpu.isa}")
+    rounds_alike = is_same_chain and routine.params.get("depth") == wish.params.get("depth")
+    return str(routine.descriptor) == wish.routine and (rounds_alike or not routine.is_narrow())
 
 
 def _offered(wish: object, values: Sequence[int | str]) -> int | str:

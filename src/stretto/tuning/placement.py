@@ -37,12 +37,8 @@ class Placement:
                 inside, view = self[source, step.reads[source]], dense_view(value, step.writes[value])
                 place = Place(inside.buffer, View(view.shape, view.strides, inside.view.offset + offset))
                 self._places[value, step.writes[value]] = place
-        wishes = {
-            place.buffer: step.params[STORES]
-            for step in steps
-            if STORES in step.params
-            for place in self.of(step.writes).values()
-        }
+        storing = (step for step in steps if STORES in step.params)
+        wishes = {place.buffer: step.params[STORES] for step in storing for place in self.of(step.writes).values()}
         for buffer in wishes.keys() & self.narrowable_buffers(steps) if wishes else ():
             buffer.size, buffer.stored = buffer.size // 2, wishes[buffer]
 

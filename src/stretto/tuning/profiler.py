@@ -127,7 +127,7 @@ class Profiler:
     def _machine_key(self) -> Hashable:
         cpu = self.machine.cpu
         totals = [self._weight_bytes // share for share in (1, 2, 4)]
-        return cpu, self.machine.threads, [(total > cpu.l2 // 2, cpu.outgrows_caches(total)) for total in totals]
+        return cpu, self.machine.threads, *((total > cpu.l2 // 2, cpu.outgrows_caches(total)) for total in totals)
 
     def _is_late(self) -> bool:
         return time.monotonic() >= self._deadline

@@ -10,21 +10,27 @@ from __future__ import annotations
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from stretto.graph import Node
 from stretto.routines.routine import Routine
 from stretto.tuning.contender import Contender, time_in_turns
 from stretto.tuning.profiler import Profiler
-from stretto.tuning.selection import Costs, Priced, identity
+from stretto.tuning.selection import Costs, Priced, Selection, identity
 
 PLANS = 3
 HANDICAP = 1.2  # On steps that have been rehearsed, so that rivals this close get their turn; afterwards, on the rest.
 MOST_WEIGHT_BYTES = 2 << 30  # Of the plans that are held at once.
 
 
-def rehearse(profiler: Profiler, costs: Costs, first: Contender, deadline: float) -> list[Contender]:
-    """A plan and some others, timed."""
+def rehearse(
+    profiler: Profiler,
+    costs: Costs,
+    first: Contender,
+    deadline: float,
+    finish: Callable[[Selection], Selection] = lambda selection: selection,
+) -> list[Contender]:
+    """A plan and some others, timed. Each of those passes through ``finish``."""
     rivals, seen = [first], {*map(identity, first.selection.steps)}
     for number in range(min(PLANS, MOST_WEIGHT_BYTES // (1 + len(first.program.weights)))):
         if number and time.monotonic() > deadline:
@@ -37,7 +43,7 @@ def rehearse(profiler: Profiler, costs: Costs, first: Contender, deadline: float
 
         selection = Costs(candidates, costs.adapter_time).select(profiler.catalog)
         if not seen.issuperset(map(identity, selection.steps)):
-            rivals.append(Contender(profiler.catalog, selection))
+            rivals.append(Contender(profiler.catalog, finish(selection)))
             seen.update(map(identity, selection.steps))
     time_in_turns(rivals, profiler.groups, deadline)
     return rivals

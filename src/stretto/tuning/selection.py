@@ -9,6 +9,7 @@ from typing import NamedTuple
 from stretto.graph import Node
 from stretto.plan import Step
 from stretto.routines.cpu.movement import Adapter
+from stretto.routines.forward import STORES
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Routine
 from stretto.tuning.catalog import Catalog
@@ -66,9 +67,9 @@ def estimated(catalog: Catalog, layer: Node) -> list[Priced]:
 
 
 def identity(routine: Routine) -> tuple:
-    """Equal for routines that compile to the same stages."""
+    """Equal for routines that compile to the same stages, however their results are stored."""
     layers = tuple(routine.writes) if isinstance(routine, Adapter) else routine.layers
-    return type(routine), layers, tuple(sorted(routine.params.items()))
+    return type(routine), layers, tuple(sorted(item for item in routine.params.items() if item[0] != STORES))
 
 
 def describe(catalog: Catalog, routine: Routine) -> Step:

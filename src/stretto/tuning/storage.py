@@ -11,19 +11,21 @@ from stretto.routines.routine import Routine
 from stretto.tuning.catalog import Catalog
 from stretto.tuning.placement import Placement
 
-STORAGE_NOISE = {"bfloat16": 1.7e-3, "float16": 2.1e-4}
+STORAGE_TYPES = ("bfloat16", "float16")
 
 
-def storing(step: Routine, dtype: str) -> Routine:
-    """The step, with the wish that its results be kept in this type. Placement decides whether they can be."""
+def storing(step: Routine, dtype: object) -> Routine:
+    """The step, with the wish that its results be kept in this type, if it is one. Placement grants what it can."""
     twin = copy(step)
-    twin.params = {**step.params, STORES: dtype}
+    twin.params = {name: value for name, value in step.params.items() if name != STORES}
+    twin.params |= {STORES: dtype} if dtype in STORAGE_TYPES else {}
     return twin
 
 
 def with_narrow_storage(catalog: Catalog, steps: Sequence[Routine], dtype: str, least_bytes: int) -> list[Routine]:
     """The steps, with every result of at least that size that can be stored in this type."""
     inputs, outputs = ([(value, FIRST) for value in values] for values in (catalog.graph.inputs, catalog.graph.outputs))
+    steps = [storing(step, None) for step in steps]
     placement = Placement(steps, inputs, outputs)
     large = {b for b in placement.narrowable_buffers(steps) if catalog.machine.typical(b.size) >= least_bytes}
     return [

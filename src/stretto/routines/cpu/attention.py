@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from stretto.codegen.control import blocks, either, loop, repeat_while, tiles, vectors, when
 from stretto.codegen.cpu import LINE
+from stretto.codegen.dots import FLOAT32, Arithmetic
 from stretto.codegen.function import current
 from stretto.codegen.memory import Array, Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, as_value, constant, first_lanes, fma, maximum, minimum, where
-from stretto.graph import View
+from stretto.graph import Value, View
 from stretto.graph.dims import ceil_div, product, round_up
 from stretto.routines.cpu import functions
 from stretto.routines.cpu.contraction import Sums, Tile, lane_totals, put_into, ranked_tiles, store_tile
@@ -42,12 +46,23 @@ class Head(NamedTuple):
     masks: list[Array]
 
 
+class Packed(NamedTuple):
+    """A head's operands as the two products read them. A query or a key takes ``words`` words."""
+
+    queries: Array
+    turned: Pointer
+    values: Array | None
+    arithmetic: Arithmetic
+    words: int
+
+
 @register
 class Attention(Routine):
     """A thread packs a head's keys and values once. ``scores`` and ``values`` are the tiles of the two products."""
 
     name = "attention"
     ops = ("FusedAttention",)
+    spare_registers = 0
 
     def params_recipe(self) -> Recipe | None:
         q, k, *v = (view.shape for view in self.layer.attrs["views"])
@@ -55,8 +70,12 @@ class Attention(Routine):
             return None
         queries, keys = self.machine.typical(q[2]), self.machine.typical(k[2])
         queries = queries if isinstance(q[2], int) else max(queries, 12)  # Few queries need no tiles.
-        recipe: Recipe = {"scores": ranked_tiles(self.cpu, queries, q[3], keys, count=3)}
-        return recipe | {"values": ranked_tiles(self.cpu, queries, keys, v[0][3], count=2)} if v else recipe
+        recipe: Recipe = {"scores": ranked_tiles(self.cpu, queries, q[3], keys, 3, spare=self.spare_registers)}
+        return (
+            recipe | {"values": ranked_tiles(self.cpu, queries, keys, v[0][3], 2, spare=self.spare_registers)}
+            if v
+            else recipe
+        )
 
     def init(self, params: Params) -> None:
         super().init(params)
@@ -65,6 +84,9 @@ class Attention(Routine):
         self.keys, self.width, self.sharers = k[2], v[0][3] if v else 0, self.heads // k[1]
         self.tiles = [Tile.parse(params[name]) for name in ("scores", "values") if name in params]
         self.scoring = self.layer.attrs["scoring"]
+
+    def converts(self, value: Value) -> bool:
+        return value is self.layer.output
 
     def operations(self) -> int:
         return 2 * self.machine.typical(self.images * self.heads * self.queries * self.keys * (self.depth + self.width))
@@ -84,21 +106,23 @@ class Attention(Routine):
                     for row in loop(queries):
                         self._score_in_place(head, row, scores.data, keys)
                         shares[0] = self._soften(scores.data, head, row, keys)
-                        self._mix(scores, head.v, shares, head.y.starting_at(row), 1, keys, [1])
+                        self._mix(scores, head.v, FLOAT32, shares, head.y.starting_at(row), 1, keys, [1])
                     continue
-                turned, values, is_tame = self._pack(kernel, head, image * kernel.size(self.heads) + number)
+                packed = self.room(kernel, head, group)
+                is_tame = self._pack(kernel, head, packed, image * kernel.size(self.heads) + number)
                 stop = minimum((part + 1) * band, queries)
                 for first in loop(part * band, stop, group):
                     count = minimum(stop - first, group)
                     seen = keys if is_tame is None else self._visible_keys(head, first, count, keys, is_tame)
-                    self._score(head.q.starting_at(first), turned, scores, count, seen)
+                    self._score(packed, first, scores, count, seen)
                     for row in loop(count):
                         # A head's rows lie far apart, where the processor would not think of fetching the next head's.
                         for array, size in zip(following[:3], (self.depth, self.depth, self.width)):
                             _prefetch(array, first + row, size)
                         shares[row] = self._soften(scores.at(row), head, first + row, seen)
                     heights = self.tiles[-1].heights(self.queries)
-                    self._mix(scores, values, shares, head.y.starting_at(first), count, seen, heights)
+                    y = head.y.starting_at(first)
+                    self._mix(scores, packed.values, packed.arithmetic, shares, y, count, seen, heights)
 
     def _head(self, kernel: Kernel, image: Index, number: Index) -> Head:
         reads, y, shared = kernel.forward.reads, self.layer.output, number // kernel.size(self.sharers)
@@ -116,23 +140,46 @@ class Attention(Routine):
         masks = [matrix(kernel.read(m, reads[m].view.broadcast(shape)), number) for m in self.layer.inputs[3:] if m]
         return Head(q, k, v[0] if v else None, matrix(kernel.write(y, result), number), masks)
 
-    def _pack(self, kernel: Kernel, head: Head, number: Index) -> tuple[Pointer, Array | None, Val | None]:
-        """The keys in panels, the values in dense rows, and whether hidden keys may be skipped, if ever."""
-        width, pitch, keys = self.tiles[0].width(self.cpu), round_up(self.width, self.cpu.lanes), kernel.size(self.keys)
-        turned, squares = kernel.scratch(round_up(self.keys, width) * self.depth), kernel.scratch(1)
-        values = Array(kernel.scratch(self.keys * pitch), (pitch, 1))
-        skips = self._skips_keys()
-        with kernel.once_per(number if skips else number // kernel.size(self.sharers)):
-            for key, count in blocks(keys, width):
-                panel = Array(turned + key * self.depth, (width, 1))
-                copy_turned(panel, Array(head.k.at(key), head.k.strides[::-1]), self.depth, count)
-            if head.v:
-                for key in loop(keys):
-                    copy_row(head.v.at(key), values.at(key), self.width)
-            if skips:
-                parts = (head.q, kernel.size(self.queries), self.depth), (head.k, keys, self.depth)
-                squares[0] = sum(_sum_of_squares(*part) for part in (*parts, (values, keys, self.width)))
-        return turned, head.v and values, squares[0] < TAME if skips else None
+    def room(self, kernel: Kernel, head: Head, group: int) -> Packed:
+        """For the keys in panels and the values in dense rows, when ``group`` queries are taken at a time."""
+        width, pitch = self.tiles[0].width(self.cpu), round_up(self.width, self.cpu.lanes)
+        turned, values = kernel.scratch(round_up(self.keys, width) * self.depth), kernel.scratch(self.keys * pitch)
+        return Packed(head.q, turned, head.v and Array(values, (pitch, 1)), FLOAT32, self.depth)
+
+    def arrange(self, kernel: Kernel, head: Head, packed: Packed) -> None:
+        self.turn(head.k, packed, keys := kernel.size(self.keys))
+        if head.v and packed.values:
+            for key in loop(keys):
+                copy_row(head.v.at(key), packed.values.at(key), self.width)
+
+    def turn(self, rows: Array, packed: Packed, keys: Index) -> None:
+        width = self.tiles[0].width(self.cpu)
+        for key, count in blocks(keys, width):
+            panel = Array(packed.turned + key * packed.words, (width, 1))
+            copy_turned(panel, Array(rows.at(key), rows.strides[::-1]), packed.words, count)
+
+    def shares_packing(self) -> bool:
+        """Whether heads that have the same keys and values can use one packing of them."""
+        return not self._skips_keys()
+
+    def as_score(self, total: Val) -> Val:
+        return total
+
+    def as_operand(
+        self, weights: Array, shares: Pointer, count: Index, keys: Index
+    ) -> tuple[Array, Index, Callable[[Index, Index, Val], Val]]:
+        """The second product's left matrix and its words in a row, and what makes a result of a row's sums."""
+        return weights, keys, lambda row, column, total: total * shares[row]
+
+    def _pack(self, kernel: Kernel, head: Head, packed: Packed, number: Index) -> Val | None:
+        """Returns whether hidden keys may be skipped, if ever."""
+        squares, (queries, keys) = kernel.scratch(1), kernel.sizes((self.queries, self.keys))
+        with kernel.once_per(number // kernel.size(self.sharers) if self.shares_packing() else number):
+            self.arrange(kernel, head, packed)
+            if self._skips_keys() and head.v:
+                parts = (head.q, queries, self.depth), (head.k, keys, self.depth), (head.v, keys, self.width)
+                squares[0] = sum(_sum_of_squares(*part) for part in parts)
+        return squares[0] < TAME if self._skips_keys() else None
 
     def _skips_keys(self) -> bool:
         """A short sequence of a fixed length gains more from having that length compiled in."""
@@ -160,17 +207,18 @@ class Attention(Routine):
             most.value = maximum(most.value, where(start.value < 0, as_value(keys), start.value + lanes))
         return where(is_tame, minimum(most.value, keys), keys)
 
-    def _score(self, queries: Array, turned: Pointer, scores: Array, count: Index, keys: Index) -> None:
+    def _score(self, packed: Packed, first: Index, scores: Array, count: Index, keys: Index) -> None:
         tile, width, lanes = self.tiles[0], self.tiles[0].width(self.cpu), self.cpu.lanes
         # Columns beyond the last key hold leftovers, which nothing reads.
         widths = sorted({width, min(width, 2 * lanes), lanes}, reverse=True)
         for key, used in blocks(keys, width) if isinstance(keys, int) else tiles(round_up(keys, lanes), widths):
             assert isinstance(used, int)
-            panel = Array(turned + key // width * (width * self.depth) + key % width, (width, 1))
+            panel = Array(packed.turned + key // width * (width * packed.words) + key % width, (width, 1))
             for row, height in tiles(count, tile.heights(self.queries)):
-                sums = Sums(height, used)
-                sums.add_products(queries.starting_at(row), panel, self.depth)
-                store_tile(sums.result(), put_into(scores.starting_at(row, key)), width)
+                sums = Sums(height, used, None, packed.arithmetic)
+                sums.add_products(packed.queries.starting_at(first + row), panel, packed.words)
+                totals = [[*map(self.as_score, line)] for line in sums.result()]
+                store_tile(totals, put_into(scores.starting_at(row, key)), width)
 
     def _score_in_place(self, head: Head, row: Index, scores: Pointer, keys: Index) -> None:
         """One query's scores, from keys that are read once, while the values are fetched."""
@@ -208,6 +256,7 @@ class Attention(Routine):
         self,
         weights: Array,
         v: Array | None,
+        arithmetic: Arithmetic,
         shares: Pointer,
         y: Array,
         count: Index,
@@ -219,18 +268,23 @@ class Attention(Routine):
                 share = shares[row]
                 Sweep(keys).write(Array(y.at(row), [1]), lambda weight: weight * share, Array(weights.at(row), [1]))
             return
+        as_operand = self.as_operand if arithmetic is not FLOAT32 else partial(Attention.as_operand, self)
+        left, words, finish = as_operand(weights, shares, count, keys)
         for column, used in blocks(self.width, self.tiles[1].width(self.cpu)):
             assert isinstance(used, int)
             for row, height in tiles(count, heights):
-                sums = Sums(height, used)
-                sums.add_products(weights.starting_at(row), v.starting_at(0, column), keys, used)
-                scaled = [[total * shares[row + r] for total in line] for r, line in enumerate(sums.result())]
+                sums = Sums(height, used, None, arithmetic)
+                sums.add_products(left.starting_at(row), v.starting_at(0, column), words, used)
+                scaled = [
+                    [finish(row + r, column + n * self.cpu.lanes, total) for n, total in enumerate(line)]
+                    for r, line in enumerate(sums.result())
+                ]
                 store_tile(scaled, put_into(y.starting_at(row, column)), used)
 
 
 def _prefetch(matrix: Array | None, row: Index, size: int) -> None:
     if matrix:
-        for column in range(0, size, LINE // 4):
+        for column in range(0, size, LINE // np.dtype(matrix.data.stored).itemsize):
             matrix.at(row, column).prefetch()
 
 

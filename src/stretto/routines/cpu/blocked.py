@@ -75,11 +75,17 @@ class Blocked(Routine):
     def cycles(self) -> float:
         return self.groups * self.tile.cycles(self.cpu, self.machine.typical(self.rows), self.depth, self.columns)
 
+    def preparing_cycles(self) -> float:
+        """The share of ``cycles`` that goes into ``prepare``."""
+        return 0
+
     def compile(self, forward: Forward) -> None:
         blocks, panels = self.blocks, ceil_div(self.columns, self.tile.width(self.cpu))
         panel_cycles = self.cycles() / (self.groups * self.machine.typical(blocks) * panels)
         wanted = ceil_div(self.machine.threads, self.groups * self.machine.typical(blocks))
-        parts = int(np.clip(panels * panel_cycles // TASK_CYCLES, min(wanted, panels), panels))
+        # A thread that steals a task must prepare its block again.
+        again = self.preparing_cycles() / (self.groups * self.machine.typical(blocks)) if wanted == 1 else 0
+        parts = int(np.clip(panels * panel_cycles // max(TASK_CYCLES, 3 * again), min(wanted, panels), panels))
         if wanted > 1:
             parts = min(round_up(parts, self.machine.threads), panels)
         with forward.kernel(self.name, self.groups * blocks * parts) as kernel:

@@ -89,9 +89,12 @@ class Gemm(Blocked):
         return 2 * self.matrices.w.size * (self.machine.typical(self.rows) if self.layer.op == "Linear" else pixels)
 
     def cycles(self) -> float:
+        return self.multiplying_cycles() + self.preparing_cycles()
+
+    def preparing_cycles(self) -> float:
         passes = (not self.matrices.in_place) + 2 * self.product.rewrites_rows
         rows = self.groups * self.machine.typical(self.rows)
-        return self.multiplying_cycles() + passes * rows * (1.5 * ceil_div(self.depth, self.cpu.lanes) + 20)
+        return passes * rows * (1.5 * ceil_div(self.depth, self.cpu.lanes) + 20)
 
     def multiplying_cycles(self) -> float:
         return super().cycles()
@@ -158,9 +161,9 @@ class Gemm(Blocked):
         first = product.panel(Panel(block.group, block.column, self.tile.width(self.cpu))).data
         share = min(
             product.depth * self.tile.width(self.cpu),
-            self.height * HARMLESS_BURST * LINE // 4 * int(__import__("os").environ.get("PF", 1)),
+            self.height * HARMLESS_BURST * LINE // 4,
         )
-        ahead = Lookahead([Region(first, share)] if share else [], self.height)
+        ahead = Lookahead([Region(first, share)], self.height)
 
         def source(row: Index) -> Pointer:
             ahead.advance(1)

@@ -1,4 +1,4 @@
-"""A first convolution in int16 or int8. A word holds neighbouring pixels of one channel, so windows are read in place."""
+"""A first convolution in int16 or int8. A word holds neighbouring pixels, so windows are read in place."""
 
 from __future__ import annotations
 
