@@ -83,6 +83,7 @@ def attention_operator(g, q):
     if q.rank == 3:
         options |= {"q_num_heads": heads, "kv_num_heads": shared}
     if has_past := g.chance(0.4):
+        need(not options["is_causal"] or 1 not in np.ravel(length))  # Onnxruntime lets a lone query see every key.
         before = g.size(20, openness=1)
         options |= {name: g.input([batch, shared, before, n]) for name, n in zip(("past_key", "past_value"), widths)}
         count = g.Concat(g.input([before]), g.input([count]), axis=0).shape[0]
