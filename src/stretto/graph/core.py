@@ -45,8 +45,8 @@ class Value:
 class Node:
     """A layer: an operator applied to values. An omitted optional input is ``None``.
 
-    An ``epilogue`` is applied to the only output before anything sees it, and keeps its type and shape. Its
-    operand 0 is the operator's own result; the others are ``extras``, broadcast to that shape.
+    An ``epilogue`` is applied to the only output before anything sees it, and keeps its shape and, but for an
+    integer product's, its type. Its operand 0 is the operator's own result; the others are ``extras``, broadcast to it.
     ``origins`` names the source model's nodes that this one stands for. ``opset`` is set only on a node that
     keeps the form of that operator set and is left to ``onnx.reference``; all others have the newest form.
     """

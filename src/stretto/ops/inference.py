@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from stretto.errors import ModelError
 from stretto.graph import Graph, Node, Shape, Value
 from stretto.ops import fallback
@@ -44,6 +46,7 @@ def infer_outputs(node: Node, unifier: Unifier) -> None:
             shapes = per_output(node, operator.rule(node, unifier, *map(unifier.shape, node.inputs)) if ready else None)
         else:
             types, shapes = fallback.infer(node, unifier)
+        types = [np.dtype(node.epilogue.terms[-1].dtype)] if node.epilogue else types
         for value, dtype, shape in zip(node.outputs, types, shapes, strict=True):
             value.dtype = value.dtype if dtype is None else dtype
             _set_shape(value, shape, unifier)

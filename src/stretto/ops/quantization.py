@@ -11,10 +11,11 @@ from onnx import TensorProto
 from stretto.graph import Node, Shape
 from stretto.ops.convolution import conv, conv_shape
 from stretto.ops.linear import matmul_shape
-from stretto.ops.registry import Array, declare, fixed_type, operator
+from stretto.ops.registry import FUSED, Array, declare, fixed_type, operator
 from stretto.ops.schemas import numpy_type
 from stretto.ops.unifier import Unifier, axis_of, same_shape
 
+INTEGER_PRODUCTS = ("IntegerLinear", "IntegerConv")
 _OTHER_FLOATS = {*map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float64))}
 
 
@@ -101,3 +102,29 @@ def scaled_conv(*arrays: Array, group: int, node: Node) -> Array:
     per_channel = (-1, *[1] * (x.ndim - 2))
     sums = conv_integer(x, w, x_zero, w_zero, group=group, node=node) + (bias[0].reshape(per_channel) if bias else 0)
     return _requantized(sums, x_scale, w_scale.reshape(per_channel), scale, zero)
+
+
+@operator(
+    "DynamicQuantizeLinear",
+    lambda node, unifier, x: [x, (), ()],
+    dtype=lambda node, types: [*map(np.dtype, (np.uint8, np.float32, np.uint8))],
+)
+def dynamic_quantize(x: Array) -> tuple[Any, ...]:
+    """The arithmetic is float32's by definition. ONNX leaves the scale of zeros open; this is ONNX Runtime's."""
+    x = x.astype(np.float32)
+    low, high = np.fmin.reduce(x, None, initial=0), np.fmax.reduce(x, None, initial=0)
+    scale = (high - low) / np.float32(255) if high > low else np.float32(1)
+    zero = _saturated(-low / scale, np.array(0), np.dtype(np.uint8))
+    return _saturated(x / scale, zero, np.dtype(np.uint8)), scale, zero
+
+
+@operator("IntegerLinear", matmul_shape, FUSED, dtype=fixed_type(np.int32))
+def integer_linear(x: Array, w: Array, bias: Array, zero: Array) -> Array:
+    """``(x − zero) @ w + bias``, with one zero point and constant weights. No column of them spans more than a byte."""
+    return matmul_integer(x, w, zero.reshape(())) + bias
+
+
+@operator("IntegerConv", lambda node, unifier, *xs: conv_shape(node, unifier, *xs[:3]), FUSED, dtype=fixed_type("i4"))
+def integer_conv(x: Array, w: Array, bias: Array, zero: Array, *, group: int, node: Node) -> Array:
+    """The same for a convolution, whose padding stands for the zero point."""
+    return conv(_centred(x, zero.reshape(())), w.astype(np.float64), bias, group=group, node=node).astype(np.int64)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from stretto.graph import Formula, Node, Term, Value
+from stretto.ops.quantization import INTEGER_PRODUCTS
 from stretto.ops.registry import FUSED
 from stretto.passes.editor import Editor, Rewrite, rewrites
 from stretto.passes.queries import covers, is_broadcast, is_elementwise, is_float32
 
 MAX_TERMS = 40
 MAX_OPERANDS = 8
-_TAKES_EPILOGUE = ("Conv", "ConvTranspose", "Linear", "MatMul", "Resize", "Spread")
+_TAKES_EPILOGUE = ("Conv", "ConvTranspose", "Linear", "MatMul", "Resize", "Spread", *INTEGER_PRODUCTS)
 
 
 @dataclass(eq=False)
@@ -73,7 +74,8 @@ def fuse_epilogues(edit: Editor) -> Rewrite:
             layer
             for value in node.reads
             if (layer := edit.private_producer(value, *_TAKES_EPILOGUE))
-            if is_float32(value) and is_float32(node.output) and covers([value.dims], node.output.dims)
+            if layer.op in INTEGER_PRODUCTS or (is_float32(value) and is_float32(node.output))
+            if covers([value.dims], node.output.dims)
             if layer.op not in ("Spread", "Resize") or value.dims[1:2] not in [(1,), (2,), (3,)]  # Lanes would idle.
         ]
         if not layers:

@@ -13,11 +13,14 @@ from stretto.passes import (
     einsum,
     elementwise,
     folding,
+    half_precision,
     idioms,
     indexing,
+    integer_products,
     lookups,
     lowering,
     merging,
+    quantizers,
     recurrent,
     rows,
     sequences,
@@ -84,12 +87,17 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     """
     graph = inferred_copy(graph, shapes)
     source_order = {origin: index for index, node in enumerate(graph.nodes) for origin in node.origins}
+    half_precision.widen_halves(graph)
     edit = Editor(graph)
 
     def run(name: str, *rules: Rewrite) -> None:
         if edit.sweep(rules):
             verify(graph, name)
 
+    if is_quantized := any(node.op in ("QuantizeLinear", *integer_products.SOURCES) for node in graph.nodes):
+        run(
+            "integer products", *(rule for rule in _TIDY if rule is not folding.fold_constants), *integer_products.RULES
+        )
     # The order matters: folding a scale would hide an idiom, and a merged projection cannot lose its unused rows.
     run("lowering", *_TIDY, *_LOWER, folding.common_subexpressions())
     run("recognition", *_TIDY, *_RECOGNIZE)
@@ -102,6 +110,9 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     run("splitting convolutions", *_TIDY, upsampling.convolve_before_upsampling, upsampling.spread_cells)
     run("suiting the routines", *_TIDY, lowering.lift_to_two_dimensions, indexing.split_reduction)
     run("merging projections", *_TIDY, attention.merge_projections, folding.common_subexpressions())
+    if is_quantized:
+        run("joining quantizers", *_TIDY, quantizers.drop_requantization, quantizers.skip_integers)
+        run("lowering quantizers", *_TIDY, quantizers.lower_quantize, quantizers.lower_dequantize)
     run("elementwise fusion", elementwise.fuse_elementwise(edit))
     run("epilogue fusion", elementwise.fuse_epilogues(edit))
 

@@ -61,7 +61,7 @@ def expand(
             return None
         raise ModelError(f"{describe(node)} has {error}, which Stretto does not support") from None
     for index, value in wanted:
-        builder.add("Identity", [results[index].value], value, {})
+        builder.add("Identity", [results[index].value], [value], {})
     return builder.nodes
 
 
@@ -77,11 +77,13 @@ def _arguments(builder: Builder, node: Node, function: Callable[..., Any]) -> tu
     for name, parameter in keywords.items():
         if name not in node.attrs and parameter.default is parameter.empty:
             raise ModelError(f"{describe(node)} lacks the attribute {name!r}")
-    if extra := [index for index in range(len(inputs), len(node.inputs)) if node.inputs[index]]:
+    is_variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    count = max(len(inputs), len(node.inputs) if is_variadic else 0)
+    if extra := [index for index in range(count, len(node.inputs)) if node.inputs[index]]:
         raise Unsupported(f"input {extra[0]}")
     if extra_names := [name for name, value in node.attrs.items() if name not in known and value not in (0, "NONE")]:
         raise Unsupported(f"the attribute {extra_names[0]}={node.attrs[extra_names[0]]}")
-    given = [(value := node.optional(index)) and Tensor(builder, value) for index in range(len(inputs))]
+    given = [(value := node.optional(index)) and Tensor(builder, value) for index in range(count)]
     return given, {name: value for name, value in node.attrs.items() if name in known}
 
 
@@ -107,12 +109,18 @@ class Builder:
         values = [None if item is None else tensor(item).value for item in inputs]
         while values[-1] is None:
             values.pop()
-        return Tensor(self, self.add(op, values, Value(self._fresh(f"{self._name}/{op}")), attrs))
+        return Tensor(self, self.add(op, values, [Value(self._fresh(f"{self._name}/{op}"))], attrs))
 
-    def add(self, op: str, inputs: list[Value | None], output: Value, attrs: dict[str, Any]) -> Value:
-        self.nodes.append(node := Node(op, inputs, [output], {**defaults(op), **attrs}, f"{self._name}/{op}"))
+    def several(self, count: int, op: str, *inputs: Tensor) -> list[Tensor]:
+        """The results of a node that has that many."""
+        outputs = [Value(self._fresh(f"{self._name}/{op}")) for _ in range(count)]
+        self.add(op, [tensor.value for tensor in inputs], outputs, {})
+        return [Tensor(self, value) for value in outputs]
+
+    def add(self, op: str, inputs: list[Value | None], outputs: list[Value], attrs: dict[str, Any]) -> Value:
+        self.nodes.append(node := Node(op, inputs, outputs, {**defaults(op), **attrs}, f"{self._name}/{op}"))
         infer_outputs(node, self._unifier)
-        return output
+        return node.output
 
     def constant(self, content: ArrayLike, dtype: DTypeLike | None = np.int64) -> Tensor:
         array = np.asarray(content, dtype)

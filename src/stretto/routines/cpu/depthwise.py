@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stretto.codegen.control import loop, vectors
-from stretto.codegen.memory import Array, Variable, choose
+from stretto.codegen.memory import Array, Pointer, Variable, choose
 from stretto.codegen.values import Index, Val, as_value, constant, fma
 from stretto.graph import Node
 from stretto.graph.dims import ceil_div, product, round_up
@@ -35,7 +35,7 @@ class Sliding(WindowRoutine):
     best_band = 8
 
     def params_recipe(self) -> Recipe | None:
-        if not (is_float_layer(self.layer) and is_image(self.layer.output) and self.suits()):
+        if not (self.has_types() and is_image(self.layer.output) and self.suits()):
             return None
         taps, (_, channels, height, width) = (
             window(self.layer).kernel[1],
@@ -62,8 +62,14 @@ class Sliding(WindowRoutine):
         _, channels, _, width = map(self.machine.typical, self.layer.output.dims)
         return width * ceil_div(channels, self.cpu.lanes) * self.window.kernel[0]
 
+    def has_types(self) -> bool:
+        return is_float_layer(self.layer)
+
     def suits(self) -> bool:
         return True
+
+    def padding_row(self, kernel: Kernel) -> Pointer:
+        return kernel.constant(np.full(self.cpu.lanes, self.padding, np.float32))
 
     def group_width(self) -> int:
         """How many input channels an output depends on."""
@@ -78,7 +84,7 @@ class Sliding(WindowRoutine):
     def compute(self, kernel: Kernel, band: Band) -> None:
         height, width = kernel.sizes(self.layer.input(0).dims[2:])
         pad, outputs = kernel.size(self.window.pads_begin[1]), kernel.size(self.layer.output.dims[3])
-        begin, padding = self.begin(kernel), kernel.constant(np.full(self.cpu.lanes, self.padding, np.float32))
+        begin, padding = self.begin(kernel), self.padding_row(kernel)
         for offset, count in vectors(band.channels):
             channel = band.first_channel + offset
             for y in band.lines():
@@ -130,10 +136,16 @@ class Depthwise(Sliding):
     def group_width(self) -> int:
         return self.machine.typical(self.layer.input(1).dims[1])
 
+    def weights(self) -> np.ndarray:
+        return np.asarray(self.layer.input(1).constant)
+
+    def multiply_add(self, kernel: Kernel) -> Callable[[Val, Val, Val], Val]:
+        return fma
+
     def begin(self, kernel: Kernel) -> Begin:
-        w, lanes = np.asarray(self.layer.input(1).constant), self.cpu.lanes
+        w, lanes, multiply_add = self.weights(), self.cpu.lanes, self.multiply_add(kernel)
         channels, members, down, across = w.shape
-        table = np.zeros((round_up(channels, lanes), 1 + w[0].size), np.float32)
+        table = np.zeros((round_up(channels, lanes), 1 + w[0].size), w.dtype)
         table[:channels, 0], table[:channels, 1:] = bias_of(self.layer, channels), w.reshape(channels, -1)
         packed = kernel.constant(table.reshape(-1, lanes, table.shape[1]).swapaxes(1, 2))
 
@@ -144,7 +156,7 @@ class Depthwise(Sliding):
             def for_line(tap_down: Index, member: int) -> Combine:
                 line = [weights.at(member, tap_down, tap).load() for tap in range(across)]
                 picks = [lane - lane % members + member for lane in range(lanes)]
-                return lambda total, x, tap: fma(x.shuffle(picks) if members > 1 else x, line[tap], total)
+                return lambda total, x, tap: multiply_add(x.shuffle(picks) if members > 1 else x, line[tap], total)
 
             return bias.load(), for_line
 
