@@ -1,5 +1,6 @@
 """Models that are already quantized, or in float16."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -179,14 +180,27 @@ def test_operators_of_onnx_runtimes_quantizer():
     assert_close({name: results[name] for name in real}, {name: expected[name] for name in real})
 
 
-def in_halves(model):
+def test_tuning_allows_for_ties():
+    g = Builder("ties", False)
+    x = g.input(256, 128)
+    for _ in range(4):
+        q, scale, zero = g.op("DynamicQuantizeLinear", g.Tanh(g.linear(x, 128, 128)), results=3)
+        x = g.Mul(g.Cast(g.MatMulInteger(q, fixed(g, "int8", 128, 128), zero), to=1), g.Mul(scale, g.const(1e-3)))
+    model, feeds = g.finish([x])
+    with warnings.catch_warnings(action="error"):
+        tuned = stretto.tune(model, samples=[feeds], time_budget=0.1)
+    assert 1e-4 < tuned.plan.error < 0.05
+
+
+def retyped(model, dtype):
+    """With weights that are rounded to float16."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
     for tensor in model.graph.initializer:
         if tensor.data_type == TensorProto.FLOAT:
-            array = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+            array = onnx.numpy_helper.to_array(tensor).astype(np.float16).astype(dtype)
             tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
     for value in (*model.graph.input, *model.graph.output):
-        value.type.tensor_type.elem_type = TensorProto.FLOAT16
+        value.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return model
 
 
@@ -196,11 +210,14 @@ def test_float16_layers_run_in_float32():
     x = g.LayerNormalization(g.Reshape(image, g.ints(1, 16, 16)), g.weight(16), g.weight(16))
     scores = g.MatMul(g.linear(x, 16, 16), g.Transpose(x, perm=[0, 2, 1]))
     model, feeds = g.finish([g.MatMul(g.Softmax(scores), x), image])
-    model, feeds = in_halves(model), {name: x.astype(np.float16) for name, x in feeds.items()}
-    tuned = native(model)
+    feeds = {"x0": feeds["x0"].astype(np.float16)}
+    expected = onnxruntime_outputs(retyped(model, np.float32), {"x0": feeds["x0"].astype(np.float32)})
+    model = retyped(model, np.float16)
+    with warnings.catch_warnings(action="error"):
+        tuned = stretto.tune(model, samples=[feeds], time_budget=0.1)
     assert "attention" in routines(tuned) and "naive" not in routines(tuned)
-    for y, wanted in zip(tuned.run(feeds).values(), onnxruntime_outputs(model, feeds).values(), strict=True):
-        assert y.dtype == np.float16 and relative_error(y, wanted) < 2e-3
+    for y, wanted in zip(tuned.run(feeds).values(), expected.values(), strict=True):
+        assert y.dtype == np.float16 and relative_error(y, wanted) < 2**-11
 
 
 def test_explicit_casts_to_float16_still_round():

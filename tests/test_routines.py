@@ -3,6 +3,7 @@
 import numpy as np
 import operator_cases  # noqa: F401 (adds its cases)
 import pytest
+import quantized_cases  # noqa: F401
 from routine_cases import CASES, build
 from routine_harness import ISAS, candidates, catalog_of, run_alone, wide_reference
 

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache as cached
 from typing import Any, Self
 
 from stretto.errors import OptionError, PlanError, PlanWarning
@@ -14,7 +15,6 @@ from stretto.formats.onnx_reader import fingerprint
 from stretto.graph import Node
 from stretto.ops.evaluation import run_graph
 from stretto.options import FLOAT32_ERROR
-from stretto.passes.inference import inferred_copy
 from stretto.plan import Candidate, Plan
 from stretto.routines.routine import Routine
 from stretto.runtime import cache
@@ -29,6 +29,7 @@ from stretto.tuning.profiler import Profiler
 from stretto.tuning.rehearsal import rehearse, rehearsed_costs
 from stretto.tuning.search import greedy
 from stretto.tuning.selection import Priced, Selection, estimated, has_own, identity, select
+from stretto.tuning.ties import reference_of, tie_error
 
 MARGIN = 3  # Leaves room for inputs that the check did not see.
 CHECKED_SAMPLES = 2
@@ -75,6 +76,7 @@ class Optimizer:
         plan_seconds = 1.2 * (time.monotonic() - began) + 0.5  # To compile and time one more plan.
         default.run(profiler.samples[0])
         default.check(expected := self._expected(self._checked_samples()))
+        ties = cached(lambda: tie_error(profiler.source, expected))  # It takes more runs of the reference.
         is_forced = is_lossy and any(step.narrow_type for step in default.plan.walk())  # By the options' routines.
         mark, starts = fingerprint(profiler.source), with_tuned_bodies(profiler, default, deadline, _tuned)
         if is_lossy:
@@ -87,12 +89,13 @@ class Optimizer:
         else:
             *_, start = starts
             profiler.profile(deadline - plan_seconds)
-            rivals = self._accurate(default, self._contenders(start, mark, deadline - 2 * plan_seconds), expected)
+            contenders = self._contenders(start, mark, deadline - 2 * plan_seconds)
+            rivals = self._accurate(default, contenders, expected, ties)
         time_in_turns([*dict.fromkeys([default, *rivals])], profiler.groups, deadline)
         # Tuned bodies have each beaten their defaults already.
         winner = min(rivals, key=lambda rival: (rival is default is not start, rival.time))
         if not is_forced:
-            self._warn_if_inexact((default if is_lossy else winner).error)
+            self._warn_if_inexact((default if is_lossy else winner).error, ties)
         if is_lossy and winner is default:
             budget.share(default)  # Its error so far is in another measure.
         figures: dict[str, Any] = {"time": winner.time, "default_time": default.time, "error": winner.error}
@@ -111,7 +114,7 @@ class Optimizer:
 
     def _expected(self, samples: Sequence[Sample]) -> Expected:
         """What the source graph gives on the NumPy references."""
-        reference = inferred_copy(self.profiler.source)
+        reference = reference_of(self.profiler.source)
         names = [value.name for value in reference.outputs]
         return [(sample, dict(zip(names, run_graph(reference, *sample)))) for sample in samples]
 
@@ -119,8 +122,8 @@ class Optimizer:
         options = self.profiler.options
         return FLOAT32_ERROR if not options.tolerance or options.metric else options.tolerance
 
-    def _warn_if_inexact(self, error: float) -> None:
-        if error > self._allowed_error():
+    def _warn_if_inexact(self, error: float, ties: Callable[[], float]) -> None:
+        if error > self._allowed_error() and error > ties():
             cause = "the model may be ill-conditioned, discontinuous or random"
             cause = cause if error > FLOAT32_ERROR else "float32 rounds more than the tolerance allows"
             warnings.warn(f"every plan differs from the reference, by {error:.1e}; {cause}", PlanWarning, 3)
@@ -132,12 +135,16 @@ class Optimizer:
             raise OptionError(f"no plan with the routines {routines} keeps the tolerance of {budget.tolerance:g}")
         return [budget.default]
 
-    def _accurate(self, default: Contender, contenders: Iterable[Contender], expected: Expected) -> list[Contender]:
+    def _accurate(
+        self, default: Contender, contenders: Iterable[Contender], expected: Expected, ties: Callable[[], float]
+    ) -> list[Contender]:
         """Of the default plan and the others up to the first that passes, those that are accurate enough."""
         rivals, allowed = [default], min(self._allowed_error(), FLOAT32_ERROR) / MARGIN
         for rival in contenders:
             rival.check(expected)
             rivals += [] if rival is default else [rival]
+            if rival.error > allowed:
+                allowed = max(allowed, ties())
             if rival.error <= allowed:
                 break
         # An ill-conditioned model is inexact under any plan, and then only a clearly worse one is refused.
