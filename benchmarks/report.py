@@ -1,6 +1,6 @@
 """Write the tables and the chart of docs/performance.md from the JSON files of race.py and levers.py.
 
-python report.py RESULTS        # a folder with suite.json and the others named below; needs matplotlib
+python report.py RESULTS        # a folder with suite.json or the others named below; needs matplotlib
 """
 
 import json
@@ -15,13 +15,15 @@ from matplotlib import pyplot
 DOCS = Path(__file__).parents[1] / "docs"
 ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "ncnn": "ncnn", "stretto": "Stretto"}
 SETTINGS = {"one_thread": "One thread", "batch8": "Batch 8", "avx2": "AVX2"}
+TIERS = ("1e-3", "bf16", "int8")
 Results = dict[str, dict[str, dict]]
 
 
-def results_in(path: Path) -> Results:
+def results_in(path: Path, tier: str = "fp32") -> Results:
     by_model: Results = defaultdict(dict)
     for row in json.loads(path.read_text()):
-        by_model[row["model"]][row["engine"]] = row
+        if row["tier"] == tier:
+            by_model[row["model"]][row["engine"]] = row
     return by_model
 
 
@@ -48,6 +50,23 @@ def race_table(results: Results) -> str:
     return table(["Model", *ENGINES.values(), "Speed-up", "Error"], [*lines, last])
 
 
+def tier_table(path: Path, tier: str) -> str:
+    """Under a tolerance. The fastest peer may be one of a wider tier."""
+    results = results_in(path, tier)
+    lines = [
+        [
+            model,
+            f"{(own := rows['stretto'])['ms'] * own['speedup']:.2f}",
+            f"{own['ms']:.2f}",
+            f"{own['speedup']:.2f}×",
+            *(f"{own[figure]:.1e}" for figure in ("tolerance", "error")),
+        ]
+        for model, rows in results.items()
+    ]
+    last = ["Geometric mean", "", "", mean_speedup(results), "", ""]
+    return table(["Model", "Fastest peer", "Stretto", "Speed-up", "Tolerance", "Error"], [*lines, last])
+
+
 def settings_table(folder: Path) -> str:
     columns = [results_in(folder / f"{setting}.json") for setting in SETTINGS]
     lines = [
@@ -64,25 +83,36 @@ def levers_table(path: Path) -> str:
     return table(["Model", first, *(f"+ {lever}" for lever in later)], lines)
 
 
-def draw(results: Results) -> None:
+def draw(suite: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "stretto"})
-    figure, axes = pyplot.subplots(figsize=(7, 0.3 * len(results) + 0.9), layout="constrained")
-    bars = axes.barh(list(results), [rows["stretto"]["speedup"] for rows in results.values()], color="#3b6ea5")
-    axes.bar_label(bars, fmt="%.2f×", padding=3)
-    axes.axvline(1, color="#d9822b")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed as a multiple of the fastest peer's (float32, two threads)")
+    figure, panels = pyplot.subplots(1, 1 + len(TIERS), figsize=(9, 3), sharex=True, sharey=True, layout="constrained")
+    for axes, tier in zip(panels, ("fp32", *TIERS)):
+        results = results_in(suite, tier)
+        bars = axes.barh(list(results), [rows["stretto"]["speedup"] for rows in results.values()], color="#3b6ea5")
+        axes.bar_label(bars, fmt="%.1f×", padding=3)
+        axes.axvline(1, color="#d9822b")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(f"Tier {tier}")
+        axes.margins(x=0.2)
+    panels[0].invert_yaxis()
+    figure.supxlabel("Speed as a multiple of the fastest peer's, on two threads", fontsize="medium")
     figure.savefig(DOCS / "speedup.svg", metadata={"Date": None})
 
 
 def main(folder: Path) -> None:
-    tables = {name: race_table(results_in(folder / f"{name}.json")) for name in ("suite", "others", "lengths")}
-    tables |= {"settings": settings_table(folder), "levers": levers_table(folder / "levers.json")}
+    """Tables whose results are not in the folder stay as they are."""
+    suite, others, lengths, levers = (folder / f"{name}.json" for name in ("suite", "others", "lengths", "levers"))
+    tables = {path.stem: race_table(results_in(path)) for path in (suite, others, lengths) if path.exists()}
+    if suite.exists():
+        tables |= {tier: tier_table(suite, tier) for tier in TIERS}
+        draw(suite)
+    if all((folder / f"{setting}.json").exists() for setting in SETTINGS):
+        tables["settings"] = settings_table(folder)
+    if levers.exists():
+        tables["levers"] = levers_table(levers)
     page = DOCS / "performance.md"
-    marked = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"
-    page.write_text(re.sub(marked, lambda m: m[1] + tables[m[2]] + m[3], page.read_text(), flags=re.DOTALL))
-    draw(results_in(folder / "suite.json") | results_in(folder / "others.json"))
+    marked = r"(<!-- ([\w-]+) -->\n)(.*?)(<!-- end -->)"
+    page.write_text(re.sub(marked, lambda m: m[1] + tables.get(m[2], m[3]) + m[4], page.read_text(), flags=re.DOTALL))
 
 
 if __name__ == "__main__":

@@ -57,6 +57,9 @@ class Catalog:
     def is_restricted(self, layer: Node) -> bool:
         return layer in self._restricted
 
+    def may_store_narrow(self, layer: Node) -> bool:
+        return not self._restriction.names_type(self.numbers[layer], "float32")
+
     def naive(self, layer: Node) -> Routine:
         routine = Naive((layer,), self.machine)
         routine.init({})

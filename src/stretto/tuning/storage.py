@@ -28,7 +28,9 @@ def with_narrow_storage(catalog: Catalog, steps: Sequence[Routine], dtype: str, 
     steps = [storing(step, None) for step in steps]
     placement = Placement(steps, inputs, outputs)
     large = {b for b in placement.narrowable_buffers(steps) if catalog.machine.typical(b.size) >= least_bytes}
-    return [
-        storing(step, dtype) if any(place.buffer in large for place in placement.of(step.writes).values()) else step
-        for step in steps
-    ]
+
+    def should_store(step: Routine) -> bool:
+        is_large = any(place.buffer in large for place in placement.of(step.writes).values())
+        return is_large and step.layer in catalog.numbers and catalog.may_store_narrow(step.layer)
+
+    return [storing(step, dtype) if should_store(step) else step for step in steps]
