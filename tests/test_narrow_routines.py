@@ -8,11 +8,17 @@ import pytest
 from routine_cases import CASES, Builder
 from routine_harness import ISAS, candidates, catalog_of, run_alone, wide_reference
 
+import stretto
 from stretto import ops
 from stretto.codegen.cpu import host
 from stretto.metrics import relative_error
+from stretto.routines.forward import STORES
 from stretto.routines.routine import ROUTINES
 from stretto.tuning.catalog import Catalog
+from stretto.tuning.contender import Contender
+from stretto.tuning.preparation import Sample
+from stretto.tuning.selection import estimated, select
+from stretto.tuning.storage import STORAGE_TYPES, with_narrow_storage
 
 # The instruction set, and whether it keeps its integer dot products.
 WIDE, WIDE_OLD, HALF, HALF_OLD, GENERIC = [(isa, dots) for isa in ISAS for dots in (True, False)][:5]
@@ -83,3 +89,32 @@ def test_every_candidate_keeps_to_its_error(name):
 def test_the_cases_reach_every_narrow_routine():
     reached = {offer.routine for name in RUNS for offer in narrow_offers(name)[0]}
     assert not [routine.__name__ for routine in ROUTINES if routine.is_narrow() and routine not in reached]
+
+
+@pytest.mark.parametrize("dtype", STORAGE_TYPES)
+@pytest.mark.parametrize(("isa", "is_open"), [("avx512", False), ("avx2", True), ("generic", False)])
+def test_activations_are_stored_in_16_bits(isa, is_open, dtype):
+    g = Builder("stored", is_open)
+    x = g.MaxPool(g.conv(g.image(1, 3, 15, 21), 3, 24), kernel_shape=[3, 3], pads=[1] * 4)
+    y = g.Add(g.conv(g.Relu(g.conv(x, 24, 24, group=24)), 24, 24), x)
+    y = g.InstanceNormalization(g.Concat(g.Sigmoid(y), x, axis=1), g.weight(48), g.weight(48))
+    model, feeds = g.finish([g.conv(y, 48, 8, strides=[2, 2])])
+    catalog = catalog_of(model, feeds, isa)
+    plain = select(catalog, lambda layer: estimated(catalog, layer))
+    stored = replace(plain, steps=with_narrow_storage(catalog, plain.steps, dtype, 0))
+    assert sum(STORES in step.params for step in stored.steps) >= 4
+    sample = Sample.of(catalog.graph, [*feeds.values()])
+    error = relative_error(*(Contender(catalog, each).run(sample)[0] for each in (stored, plain)))
+    assert 1e-5 < error < (2e-2 if dtype == "bfloat16" else 2.5e-3)
+
+
+def test_a_saved_plan_keeps_its_storage_unless_float32_is_asked_for():
+    g = Builder("saved", is_open=False)
+    model, feeds = g.finish([g.conv(g.conv(g.image(1, 16, 9, 9), 16, 16, group=16), 16, 16, group=16)])
+    plain = stretto.load(model)
+    steps = [replace(step, params={**step.params, STORES: "float16"}) for step in plain.plan.steps]
+    plan, large = replace(plain.plan, steps=tuple(steps)), {name: 1e6 * array for name, array in feeds.items()}
+    (wanted,), (narrow,) = plain.run(feeds).values(), stretto.load(model, plan).run(feeds).values()
+    assert 0 < relative_error(narrow, wanted) < 1e-3
+    assert np.isfinite(*stretto.load(model, plan).run(large).values()).all()
+    np.testing.assert_array_equal(*stretto.load(model, plan, routines=["cpu:float32"]).run(feeds).values(), wanted)

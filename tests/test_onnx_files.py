@@ -7,8 +7,9 @@ from onnx import helper, numpy_helper
 from stretto import ops
 from stretto.errors import ModelError, StrettoError
 from stretto.formats import onnx_writer
-from stretto.formats.onnx_reader import fingerprint, read_onnx
+from stretto.formats.onnx_reader import read_onnx
 from stretto.formats.onnx_writer import write_onnx
+from stretto.graph.fingerprint import fingerprint
 from stretto.graph.verify import verify
 
 WEIGHTS = np.arange(600, dtype=np.float32).reshape(2, 300)

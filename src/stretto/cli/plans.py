@@ -13,7 +13,7 @@ from stretto.plan_store import find_plan
 
 def saved_plan(origin: Origin, graph: Graph) -> Plan | None:
     """The plan stored for a model, else the one in its file. One that no longer applies is a ``PlanError``."""
-    from stretto.formats.onnx_reader import fingerprint
+    from stretto.graph.fingerprint import fingerprint
 
     plan = find_plan(digest, Options()) if (digest := origin.digest()) else None
     if plan is None and (text := graph.attrs["metadata"].get(METADATA_KEY)) is not None:

@@ -27,6 +27,7 @@ from stretto.passes import (
     simplify,
     upsampling,
 )
+from stretto.passes.control import settle_control
 from stretto.passes.editor import Editor, Rewrite
 from stretto.passes.inference import inferred_copy
 
@@ -86,6 +87,7 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     source's nodes that it stands for.
     """
     graph = inferred_copy(graph, shapes)
+    settle_control(graph)
     source_order = {origin: index for index, node in enumerate(graph.nodes) for origin in node.origins}
     half_precision.widen_halves(graph)
     edit = Editor(graph)

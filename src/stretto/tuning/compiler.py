@@ -12,8 +12,8 @@ import numpy as np
 
 from stretto.codegen.cpu import host
 from stretto.errors import ModelError, PlanError
-from stretto.formats.onnx_reader import fingerprint
 from stretto.graph import Graph, Node
+from stretto.graph.fingerprint import fingerprint
 from stretto.ops.bodies import bodies_of
 from stretto.ops.control import flow_of
 from stretto.ops.unifier import Unifier
@@ -197,7 +197,8 @@ def follow(catalog: Catalog, plan: Plan) -> Selection:
                 params = {name: _offered(wish.params.get(name), values) for name, values in tuned.recipe.items()}
                 is_allowed = any(start.get("layout") == params.get("layout") for start in offer.starts)
                 if is_allowed and (routine := offer.make(params)) and _is_as_wished(routine, wish, plan):
-                    return [(storing(routine, wish.params.get(STORES)), 0.0), *others]
+                    stores = wish.params.get(STORES) if catalog.may_store_narrow(layer) else None
+                    return [(storing(routine, stores), 0.0), *others]
         if wish.routine.endswith("/naive") and not catalog.is_restricted(layer):
             return [(catalog.naive(layer), 0.0)]
         return others

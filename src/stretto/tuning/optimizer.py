@@ -11,8 +11,8 @@ from functools import cache as cached
 from typing import Any, Self
 
 from stretto.errors import OptionError, PlanError, PlanWarning
-from stretto.formats.onnx_reader import fingerprint
 from stretto.graph import Node
+from stretto.graph.fingerprint import fingerprint
 from stretto.ops.evaluation import run_graph
 from stretto.options import FLOAT32_ERROR
 from stretto.plan import Candidate, Plan

@@ -12,7 +12,7 @@ from stretto.errors import InputError, ModelError
 from stretto.graph import Dim, Graph, Guard, Node, Value, dims
 from stretto.graph.copying import copy_graph
 from stretto.ops.bodies import open_unknown_sizes
-from stretto.passes.control import lacks_sizes, settle_control
+from stretto.passes.control import lacks_sizes
 from stretto.passes.inference import inferred_copy
 from stretto.passes.pipeline import optimize_graph
 from stretto.routines.layout import is_plain
@@ -42,9 +42,7 @@ class Sample(NamedTuple):
 def prepare(source: Graph, pins: Mapping[str, int] | None = None) -> Graph:
     """The graph after all passes, with each output listed once and produced by a layer."""
     pinning = [Guard(dims.symbol(name) - size, "==") for name, size in (pins or {}).items()]
-    graph = inferred_copy(replace(source, guards=[*source.guards, *pinning]))
-    settle_control(graph)
-    graph = optimize_graph(graph)
+    graph = optimize_graph(replace(source, guards=[*source.guards, *pinning]))
     graph.attrs |= {PINNED: tuple(pins or ()), INTERFACE: source.inputs}
     graph.outputs = list({value.name: value for value in graph.outputs}.values())
     for index, value in enumerate(graph.outputs):

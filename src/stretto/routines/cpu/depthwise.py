@@ -68,8 +68,8 @@ class Sliding(WindowRoutine):
     def suits(self) -> bool:
         return True
 
-    def padding_row(self, kernel: Kernel) -> Pointer:
-        return kernel.constant(np.full(self.cpu.lanes, self.padding, np.float32))
+    def padding_row(self, kernel: Kernel, stored: str) -> Pointer:
+        return kernel.constant(np.full(self.cpu.lanes, self.padding, stored))
 
     def group_width(self) -> int:
         """How many input channels an output depends on."""
@@ -84,7 +84,7 @@ class Sliding(WindowRoutine):
     def compute(self, kernel: Kernel, band: Band) -> None:
         height, width = kernel.sizes(self.layer.input(0).dims[2:])
         pad, outputs = kernel.size(self.window.pads_begin[1]), kernel.size(self.layer.output.dims[3])
-        begin, padding = self.begin(kernel), self.padding_row(kernel)
+        begin, padding = self.begin(kernel), self.padding_row(kernel, band.source(0).data.stored)
         for offset, count in vectors(band.channels):
             channel = band.first_channel + offset
             for y in band.lines():

@@ -54,7 +54,7 @@ class LineRoutine(Routine):
         self.overwrites = replaceable_extras(self.layer)
 
     def converts(self, value: Value) -> bool:
-        return self.layer.op != "MaxPool" or value is not self.layer.input(0)
+        return True
 
     def compute(self, kernel: Kernel, band: Band) -> None:
         raise NotImplementedError

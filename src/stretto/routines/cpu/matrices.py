@@ -164,7 +164,7 @@ class Transposed(Windowed):
 
 def matrices_of(layers: Sequence[Node], lanes: int) -> Matrices | None:
     layer = layers[-1]
-    if not is_float_layer(layer):
+    if not is_float_layer(layer) or 0 in layer.input(1).dims:
         return None
     if layer.op == "ConvTranspose":
         return Transposed(layer, lanes) if len(layers) == 1 else None

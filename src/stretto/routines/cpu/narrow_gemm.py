@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stretto.routines.cpu import narrow_attention, precisions  # noqa: F401
+from stretto.routines.cpu import precisions
 from stretto.routines.cpu.gemm import Gemm, SparseGemm
 from stretto.routines.cpu.halves import FEW_ROWS
 from stretto.routines.cpu.narrow import NarrowProduct, narrow_product

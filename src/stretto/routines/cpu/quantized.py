@@ -154,7 +154,7 @@ class IntegerDepthwise(Depthwise):
         super().init(params)
         self.declare(_computed_zero(self.layer), LAST)
 
-    def padding_row(self, kernel: Kernel) -> Pointer:
+    def padding_row(self, kernel: Kernel, stored: str) -> Pointer:
         return zero_row(kernel, self.layer, self.cpu.lanes)
 
     def weights(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -26,14 +26,12 @@ from stretto.routines.cpu.contraction import Grid, put_into, ranked_tiles, store
 from stretto.routines.cpu.cook_toom import POINTS, Transforms, transform, transforms
 from stretto.routines.cpu.lookahead import Lookahead, Region
 from stretto.routines.cpu.matrices import Windowed, matrices_of
-from stretto.routines.cpu.narrow import narrow_product
 from stretto.routines.cpu.paired import PairedProduct, paired_tiles, suits_pairing
-from stretto.routines.cpu.precisions import PRECISIONS, Activations
 from stretto.routines.cpu.product import Blocking, Panel, Product, Row, odd_pitch
 from stretto.routines.cpu.rows import Sink, is_float_layer, is_inside, replaceable_extras, unravel
 from stretto.routines.forward import Kernel
 from stretto.routines.layout import LAST, byte_count
-from stretto.routines.routine import BYTES_PER_SECOND, Noise, Params, Recipe, register
+from stretto.routines.routine import BYTES_PER_SECOND, Params, Recipe, register
 
 LEAST_CHANNELS = 8  # With fewer, the transforms cost more than they save.
 SAFE_ERROR_GROWTH, MOST_ERROR_GROWTH = 12, 24  # Between them, it takes a tuned plan's check.
@@ -146,7 +144,7 @@ class Winograd(Blocked):
         return plain + added_bytes / BYTES_PER_SECOND / self.machine.threads
 
     def make_product(self, kernel: Kernel, blocking: Blocking) -> Product:
-        return (PairedProduct if self.tile.paired else Product)(kernel, self._transformed_weights(), None, blocking)
+        return (PairedProduct if self.tile.paired else Product)(kernel, self.transformed_weights(), None, blocking)
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
         def by_point(width: int) -> Array:
@@ -192,7 +190,7 @@ class Winograd(Blocked):
 
         return multiply
 
-    def _transformed_weights(self) -> np.ndarray:
+    def transformed_weights(self) -> np.ndarray:
         matrix = np.kron(self.down.transforms.weights, self.across.transforms.weights).astype(np.float32)
         return (matrix @ self.matrices.weights().reshape(self.taps, -1)).reshape(self.points, self.depth, self.columns)
 
@@ -278,7 +276,7 @@ class Winograd(Blocked):
         held = Array(stack(lines * run * lanes), (run * lanes, lanes))
         for i, j in itertools.product(range(lines), range(run)):
             held.at(i, j).store(patch[i][j])
-        is_whole = isinstance(width, int) and width % (run * self.across.gap) == 0
+        is_whole = isinstance(length := self.across.length, int) and length % (self.across.size * self.across.gap) == 0
         for line in loop(minimum(ceil_div(maximum(height - top, 0), self.down.gap), lines)):
             first = (image * height + top + line * self.down.gap) * width + left
             put = self.matrices.put_at(kernel, sink, 0, first, column)
@@ -298,35 +296,5 @@ def _halves(pool: Node) -> bool:
     return is_plain and shape.kernel == shape.strides == (2, 2) and is_float_layer(pool)
 
 
-class NarrowWinograd(Winograd):
-    """The products are in int16. Each point of each patch has its own scales, since their sizes differ widely."""
-
-    narrow_type, precision = "int16", PRECISIONS["Int16"]
-
-    def params_recipe(self) -> Recipe | None:
-        if not (recipe := super().params_recipe()) or self.depth < 2 * LEAST_CHANNELS or not self.matrices.is_finite():
-            return None
-        tiles = self.precision.tiles(self.cpu, self.machine.typical(self.rows), self.depth, self.columns)
-        return recipe | {"tile": tiles, "depth": self.precision.depths(self.cpu, self.depth)}
-
-    def init(self, params: Params) -> None:
-        super().init(params)
-        self.part = self.precision.part(self.cpu, self.tile, self.depth, params["depth"])
-
-    def make_product(self, kernel: Kernel, blocking: Blocking) -> Product:
-        spread = np.repeat(Activations.of(self.matrices.x, self.machine, 1, self.depth).spread, self.points, 0)
-        weights, known = self._transformed_weights(), Activations(np.zeros_like(spread), spread)
-        return narrow_product(kernel, weights, None, replace(blocking, part=self.part), self.precision, known)
-
-    def noises(self) -> Sequence[Noise]:
-        return [Noise(self.conv, self.error_growth * self.precision.noise(self.tile, self.part), "winograd")]
-
-    def multiplying_cycles(self) -> float:
-        return self.precision.cycles(self.cpu, self.tile, self.machine.typical(self.rows), self.depth, self.columns)
-
-    def estimate(self) -> None:
-        return None
-
-
-for _kind, _size in itertools.product((Winograd, NarrowWinograd), (2, 3, 4, 5, 6)):
-    register(type(f"{_kind.__name__}{_size}", (_kind,), {"name": f"winograd{_size}", "size": _size}))
+for _size in (2, 3, 4, 5, 6):
+    register(type(f"Winograd{_size}", (Winograd,), {"name": f"winograd{_size}", "size": _size}))
