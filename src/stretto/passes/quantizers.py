@@ -18,9 +18,9 @@ _FLOATS = ("float16", "float32")
 def drop_requantization(edit: Editor, node: Node) -> Value | None:
     """Quantizing what was just dequantized in the same way gives the same integers."""
     source, scale = producer_of(node.input(0), "DequantizeLinear"), node.input(1).constant
-    if source is None or scale is None or not _is_inverse(node, source) or scale.dtype != np.float32:
+    if source is None or scale is None or not _is_inverse(node, source) or not _is_lowerable(node):
         return None
-    return source.input(0) if 1e-30 < abs(scale.item()) < 1e30 else None
+    return source.input(0) if scale.dtype == np.float32 and 1e-30 < abs(scale.item()) < 1e30 else None
 
 
 @rewrites("QuantizeLinear")
