@@ -2,12 +2,14 @@
 
     python tests/fuzz.py 0..20000      # a long run, which goes on after a crash
     python tests/fuzz.py 17 4711       # some seeds again
+    python tests/fuzz.py 0..200 --tune # the tuner's own plans
 
 Each failure is printed with its graph, shrunk, and its plan.
 """
 
 import argparse
 import faulthandler
+import functools
 import gc
 import os
 import signal
@@ -45,17 +47,17 @@ def within_limit(function, *arguments):
     return function(*arguments)
 
 
-def examine(seed):
+def examine(make_case):
     """The fault, and what the seed adds to the tally."""
-    started, case = time.process_time(), random_case(seed)
+    started, case = time.process_time(), make_case()
     verdict = judge(case)
     tally = Counter(step.routine.split("/")[-1] for step in (verdict.plan.walk() if verdict.plan else ()))
     totals = {"nodes": len(case.model.graph.node), "ill-conditioned": int(verdict.is_ill_conditioned)}
     return verdict.fault, tally, Counter(totals, seconds=time.process_time() - started)
 
 
-def explain(seed, fault=None):
-    case = random_case(seed)
+def explain(make_case, fault=None):
+    case = make_case()
     return describe(case := shrunk(case, fault), judge(case)) if fault else describe(case)
 
 
@@ -68,14 +70,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("seeds", nargs="+", type=seeds_in, help="a seed, or FIRST..STOP")
     parser.add_argument("--shown", type=int, default=3, help="how many failures of each kind to shrink and print")
+    parser.add_argument("--tune", action="store_true", help="tune each graph, which takes far longer")
     options, worker = parser.parse_args(), Worker()
     faults, routines, totals = {}, Counter(), Counter()
     for seed in (seed for seeds in options.seeds for seed in seeds):
-        if answer := worker.ask(examine, seed):
+        make_case = functools.partial(random_case, seed, options.tune)
+        if answer := worker.ask(examine, make_case):
             fault = answer[0]
             routines.update(answer[1])
             totals.update(answer[2])
-        elif worker.ask(explain, seed):
+        elif worker.ask(explain, make_case):
             fault = "crash"
         else:
             print(f"seed {seed}: skipped, as the oracle crashes", flush=True)
@@ -85,8 +89,8 @@ def main():
             faults.setdefault(fault, []).append(seed)
             print(f"seed {seed}: {fault}", flush=True)
             if len(faults[fault]) <= options.shown:
-                story = fault != "crash" and worker.ask(explain, seed, fault)
-                print(story or worker.ask(explain, seed), flush=True)
+                story = fault != "crash" and worker.ask(explain, make_case, fault)
+                print(story or worker.ask(explain, make_case), flush=True)
         if totals["graphs"] % 500 == 0:
             print(f"{totals['graphs']} graphs so far, up to seed {seed}", flush=True)
     print("Steps:", ", ".join(f"{count} {name}" for name, count in routines.most_common()))

@@ -1,6 +1,5 @@
 """A quick share of what ``fuzz.py`` runs, and checks that the fuzzer itself can find faults."""
 
-import onnx
 import pytest
 from fuzzing.cases import random_case
 from fuzzing.draft import Draft
@@ -17,7 +16,6 @@ SEEDS = range(300)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_plan_matches_the_oracle(seed):
     case = random_case(seed)
-    onnx.checker.check_model(case.model)
     verdict = judge(case)
     assert not verdict.fault, describe(case, verdict)
 

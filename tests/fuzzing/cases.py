@@ -22,6 +22,7 @@ class Case:
     draft: Draft
     outputs: tuple
     naive_share: float
+    is_tuned: bool = False
     cut: frozenset = frozenset()
 
     @cached_property
@@ -54,14 +55,16 @@ class Case:
                 yield replace(self, cut=self.cut | {y for y in used if y.step is x.step})
 
     def _declared(self, x):
-        """Equal open sizes mostly share a name. Some have none, and some sizes are open although they never change."""
+        """Equal open sizes mostly share a name. Some have none, some never change, and a few inputs lack a rank."""
         chooser = random.Random(f"{self.seed} {x.name}")
+        if chooser.random() < 0.01:
+            return None
         if chooser.random() < 0.15 and self.draft.is_open:
             return [size if is_fixed(size) and chooser.random() < 0.7 else None for size in x.shape]
         return [size if is_fixed(size) else "n" + "_".join(map(str, size)) for size in x.shape]
 
 
-def random_case(seed):
+def random_case(seed, is_tuned=False):
     g = Draft(seed)
     (length,) = g.choices([*LENGTHS], LENGTHS.values())
     for _ in range(length):
@@ -71,4 +74,4 @@ def random_case(seed):
         if g.chance(0.1 if y.step else 0.02) if y in needed else y.step:
             outputs = [y, *outputs]
             needed.update(ancestry([y], lambda _: False))
-    return Case(seed, g, tuple(dict.fromkeys(outputs)), 0.85 if length >= LONG else 0.02)
+    return Case(seed, g, tuple(dict.fromkeys(outputs)), 0.85 if length >= LONG else 0.02, is_tuned)

@@ -6,19 +6,20 @@ import math
 import random
 from contextlib import contextmanager
 
+import ml_dtypes
 import numpy as np
 from onnx import defs, helper
 
 from fuzzing.oracle import Unfit, need, run_node
 from fuzzing.tensors import Step, Tensor, graph_of, size_of
 
-OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 16, 17, 17, 17, 18, 19, 20, 21, 21, 22, 23, 23, 24, 24)
+OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 16, 17, 17, 17, 18, 19, 20, 21, 21, 22, 23, 23, 24, 26)
 WIDTHS = (1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 16, 17, 24, 31, 32, 33, 40, 48, 64, 64, 65, 72, 96, 100, 128, 130, 192)
 MOST_ELEMENTS = 300_000
 ROUNDING = 3e-5  # More than rounding moves a value by, relative to its tensor.
 
 _DISCONTINUOUS = """ArgMax ArgMin Cast CastLike Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual Mod
-    NonZero Round Shrink Sign ThresholdedRelu TopK"""
+    NonZero QuantizeLinear DynamicQuantizeLinear Round Shrink Sign ThresholdedRelu TopK"""
 _EXACT = """Abs Cast Ceil Clip Compress Concat ConstantOfShape DepthToSpace Expand Flatten Floor Gather GatherElements
     GatherND Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu Reshape Round Sign Slice SpaceToDepth Split
     Squeeze Tile TopK Transpose Trilu Unsqueeze Where"""
@@ -37,6 +38,7 @@ class Draft(random.Random):
         self.opset, self.is_open = self.choice(OPSETS), self.chance(0.5)
         self.trials = list(range(3 if self.is_open else 2))
         self.has_empty_trial = self.is_open and self.chance(0.1)
+        self.weight_type = self.one_of(*[np.float32] * 8, np.float16, ml_dtypes.bfloat16)  # As they were trained.
         self.pool, self.open_sizes, self.depth = [], [], 0
 
     def chance(self, probability):
@@ -98,11 +100,11 @@ class Draft(random.Random):
 
     def weight(self, *shape, terms=1):
         """Scaled so that a sum of that many terms stays near one. Now and then it is an input."""
-        array = np.float32(1 / math.sqrt(max(terms, 1))) * self.data(shape)
+        array = (self.data(shape) / math.sqrt(max(terms, 1))).astype(self.weight_type).astype(np.float32)
         return self.fed(shape, lambda *_: array) if self.chance(0.02) else self.constant(array)
 
     def op(self, kind, *inputs, results=1, captures=(), **keywords):
-        attributes, formals = _signature(kind, self.opset)
+        attributes, formals = (keywords, []) if "domain" in keywords else _signature(kind, self.opset)
         like = next((x.dtype for x in reversed(inputs) if isinstance(x, Tensor)), None)
         inputs = [x if x is None or isinstance(x, Tensor) else self.constant(x, like) for x in inputs]
         keywords = {name: value for name, value in keywords.items() if value is not None}

@@ -13,7 +13,7 @@ from fuzzing.tensors import is_fixed
 FLOAT = ("float32",)
 INTEGERS = ("int64", "int64", "int32", "int32", "int16", "int8", "uint8")
 NUMBERS = FLOAT * 9 + INTEGERS + ("float64",)
-ANY = NUMBERS + FLOAT * 6 + ("bool",) * 2
+ANY = NUMBERS + FLOAT * 6 + ("bool", "bool", "float16")
 LARGEST_VALUE = 300
 
 
@@ -51,14 +51,15 @@ def fresh_input(g, entry):
     """Its channels are around the widths of vectors and tiles. Sometimes another axis is long."""
     rank = g.choice(entry.ranks)
     shape = [g.size(3 if axis == 0 and rank > 2 else 14 if rank < 5 else 5) for axis in range(rank)]
-    if rank and g.chance(0.15):
-        shape[g.randrange(rank > 2, rank)] = g.size(g.one_of(40, 150, 400) if rank < 4 else 45)
+    while rank and g.chance(0.2):
+        shape[g.randrange(rank > 2, rank)] = g.size(g.one_of(40, 150, 400, 20_000 // 7**rank) if rank < 4 else 70)
     channels = entry.fixed or ([1 if rank > 3 else -1] if rank and g.chance(0.75) else [])
     for axis in channels:
         shape[axis] = 1
     for axis in channels:
         shape[axis] = g.width(max(3, 40_000 // max(1, math.prod(map(np.max, shape)))))
-    return g.input(shape, g.choice(entry.dtypes))
+    dtype = g.choice(entry.dtypes)
+    return g.constant(g.data(shape, dtype), dtype) if is_fixed(*shape) and g.chance(0.04) else g.input(shape, dtype)
 
 
 def attempt(g, entry, x):

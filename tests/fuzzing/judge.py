@@ -1,6 +1,8 @@
 """Runs a case under its random plan, and says what is wrong."""
 
+import tempfile
 import traceback
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from stretto import ops
 from stretto.passes.inference import inferred_copy
 
 TOLERANCE = 2e-4  # For any one element, relative to the sum of its own size and its tensor's.
+ORACLE_ROUNDING = 3e-3  # Some of its norms take the variance as a difference of squares.
 NUDGE = 1e-6
 
 
@@ -36,9 +39,7 @@ def judge(case):
     try:
         with random_plans(case.seed, case.naive_share) as options:
             verdict.detail = f"{options}\n"
-            # Given bytes, a second load takes its program from the cache.
-            for source in [case.model] if case.seed % 10 else [case.model.SerializeToString()] * 2:
-                model = stretto.load(source, **options)
+            model = _tuned(case, options) if case.is_tuned else _loaded(case, options)
             verdict.plan = model.plan
             # The first trial comes again, and finds an arena that the others have used.
             for trial in [*case.draft.trials, 0]:
@@ -71,6 +72,24 @@ def error_of(result, wanted):
     return float(np.nan_to_num(abs(result - wanted) / (abs(wanted) + magnitude(wanted)), nan=np.inf).max(initial=0))
 
 
+def _loaded(case, options):
+    """For some seeds, from the cache."""
+    for source in [case.model] if case.seed % 10 else [case.model.SerializeToString()] * 2:
+        model = stretto.load(source, **options)
+    return model
+
+
+def _tuned(case, options):
+    """On some of the trials. For every other seed, it is saved and loaded again."""
+    samples = [*map(case.feed, case.draft.trials[case.seed % 3 - 1 :])]
+    model = stretto.tune(case.model, samples, **options)
+    if case.seed % 2:
+        return model
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="error", category=stretto.PlanWarning):
+        model.save(Path(folder, "tuned.onnx"))
+        return stretto.load(Path(folder, "tuned.onnx").read_bytes(), **options)
+
+
 def _run_fenced(model, feed):
     buffers = {name: fenced(array.shape, array.dtype) for name, array in feed.items()}
     for name, (buffer, _) in buffers.items():
@@ -95,14 +114,23 @@ def _check(case, trial, results):
             continue
         exact, *rounded = (outputs[name] for outputs in _references(case, trial))
         noise = max(error_of(other, exact) for other in rounded)
-        if error <= 10 * noise < np.inf:
+        sides_with_reference = error_of(result, exact) <= TOLERANCE
+        if error <= max(10 * noise, ORACLE_ROUNDING * sides_with_reference) < np.inf:
             is_ill_conditioned = True
             continue
         # If the reference sides with the plan, it is wrong too, or else the makers must avoid a fault of the oracle.
-        fault = "oracle and reference disagree" if error_of(result, exact) <= TOLERANCE else "wrong result"
-        with np.printoptions(threshold=12, edgeitems=2):
-            raise Fault(fault, f"{name} in trial {trial} is off by {error:.1e}:\n{result!r}\nand not\n{wanted!r}")
+        fault = "oracle and reference disagree" if sides_with_reference else "wrong result"
+        raise Fault(fault, f"{name} in trial {trial} is off by {error:.1e}: {_difference(result, wanted)}")
     return is_ill_conditioned
+
+
+def _difference(result, wanted):
+    if result.shape != wanted.shape:
+        return f"its shape is {result.shape}, not {wanted.shape}"
+    reach = TOLERANCE * (wanted.dtype.kind == "f")
+    places = np.argwhere(~np.isclose(result, wanted, reach, reach * magnitude(wanted), equal_nan=True)).tolist()
+    examples = (f"{place} is {result[*place]}, not {wanted[*place]}" for place in places[:2] + places[2:][-1:])
+    return "; ".join([f"{len(places)} elements of {wanted.shape} differ", *examples])
 
 
 def _references(case, trial):

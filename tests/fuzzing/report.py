@@ -38,4 +38,5 @@ def _listed(array):
 def _declaration(info):
     tensor = info.type.tensor_type
     sizes = [dim.dim_param or (str(dim.dim_value) if dim.HasField("dim_value") else "?") for dim in tensor.shape.dim]
-    return f"{info.name} {helper.tensor_dtype_to_np_dtype(tensor.elem_type)}[{', '.join(sizes)}]"
+    shape = f"[{', '.join(sizes)}]" if tensor.HasField("shape") else ""
+    return f"{info.name} {helper.tensor_dtype_to_np_dtype(tensor.elem_type)}{shape}"

@@ -1,3 +1,3 @@
 """Importing these modules fills the table of makers."""
 
-from fuzzing.makers import control, elementwise, images, indexing, movement, rows, sequences  # noqa: F401
+from fuzzing.makers import control, elementwise, images, indexing, microsoft, movement, rows, sequences  # noqa: F401

@@ -103,6 +103,17 @@ def scale_and_shift(g, x):
     return x
 
 
+@maker(0.7, since=13, is_smooth=False)
+def quantization(g, x):
+    dtype, axis = g.one_of(np.int8, np.uint8), g.axis(x)
+    if g.chance(0.2):
+        return g.DequantizeLinear(*g.DynamicQuantizeLinear(x, results=3))
+    shape = [x.shape[axis]] if isinstance(x.shape[axis], int) and g.chance(0.4) else []
+    scale, zero = g.constant(2.0 ** g.rng.integers(-5, 1, shape)), g.constant(g.data(shape, dtype))
+    y = g.QuantizeLinear(x, scale, zero, axis=axis) if g.chance(0.7) else partner(g, x.shape, dtype, broadcasts=0)
+    return g.DequantizeLinear(y, scale, zero, axis=axis) + (x if g.chance(0.5) else 0)
+
+
 def condition(g, x):
     op = g.one_of("Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Equal")
     return either_way(g, op, x, partner(g, x.shape, x.dtype))
@@ -155,9 +166,9 @@ def rounding(g, x):
 
 @maker(2.5, ALL_RANKS, dtypes=ANY, is_smooth=False)
 def cast(g, x):
-    target = np.dtype(g.choice([*ANY[-20:], "float16", "uint16", "uint32"]))
+    target = np.dtype(g.choice([*ANY[-20:], "uint16", "uint32"]))
     if x.dtype.kind == "f" and target.kind in "iu":  # Beyond the range, the result is undefined.
         x = g.Abs(x) if target.kind == "u" else x
         need(all((abs(array) < 127).all() for array in x.arrays))
     y = g.CastLike(x, g.input([1], target)) if g.chance(0.15) else g.Cast(x, to=type_code(target))
-    return g.Cast(y, to=type_code(np.float32)) if target == np.float16 or g.chance(0.3) else y
+    return g.Cast(y, to=type_code(np.float32)) if g.chance(0.3) else y

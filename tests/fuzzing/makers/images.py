@@ -20,6 +20,8 @@ def random_window(g, x, can_dilate=True):
         return [g.choice(options)] * count if g.chance(0.6) else g.choices(options, k=count)
 
     kernel = per_axis(1, 2, 3, 3, 3, 4, 5, 7) if count < 3 else per_axis(1, 2, 3)
+    if count < 3 and g.chance(0.12):
+        kernel = g.sample([g.one_of(6, 7, 9, 11, 16, 35), 1][:count], count)
     window = {"kernel_shape": kernel, "strides": g.maybe(per_axis(1, 2, 2, 3))}
     if g.chance(0.15):  # Onnxruntime ignores dilations when it pads by itself.
         return window | {"auto_pad": g.one_of("SAME_UPPER", "SAME_LOWER", "VALID")}
@@ -62,11 +64,16 @@ def pointwise(g, x):
     return activated(g, convolve(g, x, g.width(), centred(x, 1, g.one_of(1, 1, 1, 2))))
 
 
-@maker(2.5, (4,), fixed=(1,))
+@maker(1, (3, 3, 4), fixed=(1,))
+def convolution_of_stride_one(g, x):
+    return activated(g, convolve(g, x, g.width(130), random_window(g, x) | {"strides": None}))
+
+
+@maker(2, (4,), fixed=(1,))
 def three_by_three(g, x):
     y = activated(g, convolve(g, x, g.width(130), centred(x, 3) | ({"pads": None} if g.chance(0.2) else {})))
     halving = {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": g.maybe(1, 0.2)}
-    return g.MaxPool(y, **halving) if fits(y, halving) and g.chance(0.3) else y
+    return g.MaxPool(y, **halving) if y.rank == 4 and fits(y, halving) and g.chance(0.3) else y
 
 
 @maker(3, SPATIAL, fixed=(1,))
@@ -101,7 +108,7 @@ def pool(g, x):
         need(all(k >= s for k, s in zip(window["kernel_shape"], window["strides"] or ())))
     need(fits(x, window))
     if g.chance(0.5):
-        return g.MaxPool(x, **window)
+        return g.MaxPool(x, results=2 if x.is_exact and g.chance(0.1) else 1, **window)
     return g.AveragePool(x, count_include_pad=g.maybe(1), **window)
 
 
@@ -141,15 +148,19 @@ def spelled_group_norm(g, x):
 
 @maker(2, (3, 4, 4, 4, 4, 4, 5))
 def resize(g, x):
-    mode, count = g.one_of("nearest", "linear"), x.rank - 2
+    mode, count = g.one_of("nearest", "nearest", "linear", "linear", "cubic"), x.rank - 2
     factors = [g.one_of(2.0, 2.0, 3.0, 4.0)] * count if g.chance(0.5) else g.choices([0.5, 1.0, 1.5, 2.0], k=count)
     if g.opset < 11:
+        need(mode != "cubic")
         return g.op("Upsample" if g.opset < 10 else "Resize", x, scales=[1.0, 1.0, *factors], mode=mode)
     coordinates = g.one_of(None, "asymmetric", "asymmetric", "align_corners", "pytorch_half_pixel")
-    options = {"mode": mode, "coordinate_transformation_mode": coordinates, "roi": np.float32([])}
+    coordinates = "half_pixel_symmetric" if g.opset >= 19 and g.chance(0.1) else coordinates
+    options = {"mode": mode, "coordinate_transformation_mode": coordinates}
     if mode == "nearest":  # Only whole factors put ties where float32 finds them exactly.
         need(coordinates != "align_corners" and 1.5 not in factors)
         options["nearest_mode"] = g.one_of(None, "floor", "floor", "ceil", "round_prefer_ceil")
+    elif mode == "cubic":
+        options |= {"cubic_coeff_a": g.maybe(-0.5), "exclude_outside": g.maybe(1, 0.3)}
     options["roi"] = g.constant([], np.float32) if g.opset < 13 else None
     if g.chance(0.6):
         return activated(g, g.Resize(x, scales=[1.0, 1.0, *factors], **options))
@@ -209,9 +220,9 @@ def dense_block(g, x):
     return joined
 
 
-@maker(0.7, (4,), since=16, is_smooth=False)
+@maker(0.8, (4, 4, 5), since=16, is_smooth=False)
 def grid_sample(g, x):
     names = ("bilinear", "nearest", "bicubic") if g.opset < 20 else ("linear", "nearest", "cubic")
-    grid = g.input([x.shape[0], g.size(9), g.size(20), 2], style="normal")
+    grid = g.input([x.shape[0], *[g.size(4)] * (x.rank - 4), g.size(9), g.size(20), x.rank - 2], style="normal")
     padding = g.one_of(None, "border", "reflection")
     return g.GridSample(x, grid, mode=g.one_of(None, *names), padding_mode=padding, align_corners=g.maybe(1))

@@ -55,6 +55,7 @@ def matmul(g, x):
 @maker(1.5, (1, 2, 3, 3, 4), since=12)
 def einsum(g, x):
     shapes = dict(zip("abcd", x.shape)) | {"y": g.size(20), "z": g.size(4)}
+    need(all(map(least, shapes.values())))  # Onnxruntime divides by an empty size.
     terms = ["abcd"[: x.rank], *("".join(g.sample([*shapes], g.randint(1, 3))) for _ in range(g.one_of(0, 1, 1, 1, 2)))]
     used = sorted({*"".join(terms)})
     result = "".join(g.sample(used, g.randint(max(0, len(used) - 2), len(used))))
@@ -114,7 +115,8 @@ def other_norm(g, x):
 
 @maker(1, dtypes=NUMBERS, since=11)
 def cumulative_sum(g, x):
-    return g.CumSum(x, axis=g.axis(x), exclusive=g.maybe(1), reverse=g.maybe(1))
+    x, op = (g.Tanh(x), "CumProd") if g.opset >= 26 and g.chance(0.5) else (x, "CumSum")
+    return g.op(op, x, axis=g.axis(x), exclusive=g.maybe(1), reverse=g.maybe(1))
 
 
 @maker(1, (2, 3, 3, 4), fixed=(-1,))
