@@ -106,7 +106,7 @@ def upsampled_sequence(g):
     return g.ConvTranspose(g.image(2, 12, 23), g.weight(12, 20, 8), g.weight(20), strides=[4], pads=[2, 2])
 
 
-@case((9, 14), (12, 12))
+@case((9, 14), (12, 12), (7, 13))
 def three_by_three_pooled(g, height, width):
     y = g.Relu(g.conv(g.image(2, 16, height, width), 16, 20))
     return g.MaxPool(y, kernel_shape=[2, 2], strides=[2, 2])

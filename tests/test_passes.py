@@ -182,6 +182,12 @@ class TestLowering:
     def test_division(self, g, divisor, op):
         assert steps(g, g.Div(g.input(3), g.const(divisor))) == f"Map[{op}]"
 
+    @pytest.mark.parametrize(("divisor", "op"), [(55, "Div"), (8, "Mul")])
+    def test_a_quotient_that_is_rounded_stays_exact(self, g, divisor, op):
+        quotient = g.Div(g.feed(divisor * np.arange(-9, 9, dtype=np.float32)), g.const(divisor))
+        rounded, whole = g.Floor(g.Neg(quotient)), g.Cast(g.Div(g.input(3), g.const(divisor)), to=TensorProto.INT64)
+        assert steps(g, rounded, whole) == f"Map[{op} Neg Floor] Map[{op} Cast]"
+
     @pytest.mark.parametrize(("exponent", "ops"), [(2, "Mul"), (3, "Mul Mul"), (4, "Pow"), ([[2]], "Pow")])
     def test_power(self, g, exponent, ops):
         assert steps(g, g.Pow(g.input(3), g.const(exponent))) == f"Map[{ops}]"

@@ -335,7 +335,8 @@ def pad(
     crop = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in margins)
     if mode != "constant":
         return np.pad(x[crop], np.maximum(margins, 0), mode)
-    filler = fill.reshape(()) if fill is not None and fill.size else "" if x.dtype.hasobject else 0
+    is_text = x.dtype.hasobject and not any(isinstance(item, Expr) for item in x.flat)  # Open sizes are objects too.
+    filler = fill.reshape(()) if fill is not None and fill.size else "" if is_text else 0
     return np.pad(x, np.maximum(margins, 0), constant_values=filler)[crop]
 
 

@@ -44,7 +44,8 @@ def fold_constants(edit: Editor, node: Node) -> Sequence[Value] | None:
 def fold_sizes(edit: Editor, node: Node) -> Sequence[Value] | None:
     """Replace arithmetic on shapes by its result, so that it no longer reads the tensors."""
     known = [(value.sizes, value.dtype) for value in node.outputs if value.sizes is not None]
-    if len(known) < len(node.outputs) or node.op == "Sizes":
+    # An Identity that names a second output would be folded and merged with the first for ever.
+    if len(known) < len(node.outputs) or node.op in ("Sizes", "Identity"):
         return None
     return [edit.sizes(sizes, dtype) for sizes, dtype in known]
 

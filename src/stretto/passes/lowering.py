@@ -8,11 +8,15 @@ import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from stretto.graph import Node, Value
-from stretto.ops.registry import FUSED
+from stretto.ops import ELEMENTWISE
+from stretto.ops.registry import FUSED, find
 from stretto.ops.windows import window
 from stretto.passes.editor import Editor, rewrites
 from stretto.passes.patterns import scalar
 from stretto.passes.queries import is_float32, is_sized, pads_of, producer_of
+
+_ROUNDINGS = ("Floor", "Ceil", "Round", "Mod", "Range")
+_THRESHOLD_REACH = 5  # How many elementwise operators and views a quotient is followed through.
 
 
 @rewrites("MatMul")
@@ -74,14 +78,31 @@ def lower_batch_norm(edit: Editor, node: Node) -> Value | None:
 
 @rewrites("Div")
 def lower_division(edit: Editor, node: Node) -> Value | None:
-    """x / c is x · (1/c), to one more rounding, where 1/c is a normal number."""
+    """x / c is x · (1/c), to one more rounding, where 1/c is a normal number.
+
+    That rounding would show in ⌊x / c⌋ whenever c divides x, so a quotient that is soon rounded or compared stays.
+    """
     x, divisor = node.reads
     if divisor.constant is None or not is_float32(divisor):
         return None
     with np.errstate(all="ignore"):
         reciprocal = 1 / divisor.constant
     is_normal = np.isfinite(reciprocal) & (np.abs(reciprocal) >= np.finfo(np.float32).tiny)
-    return edit.add("Mul", x, edit.constant(reciprocal)) if is_normal.all() else None
+    is_exact = (np.abs(np.frexp(reciprocal)[0]) == 0.5).all()
+    if not is_normal.all() or (not is_exact and _meets_threshold(edit, node.output, _THRESHOLD_REACH)):
+        return None
+    return edit.add("Mul", x, edit.constant(reciprocal))
+
+
+def _meets_threshold(edit: Editor, value: Value, reach: int) -> bool:
+    for reader in edit.readers(value) if reach else ():
+        operator, is_whole = find(reader), reader.output.dtype is not None and reader.output.dtype.kind in "biu"
+        if reader.op in _ROUNDINGS or (is_whole and reader.op in ELEMENTWISE | {"CastLike"}):
+            return True
+        passes_on = reader.op in ELEMENTWISE or (operator is not None and operator.moves)
+        if passes_on and any(_meets_threshold(edit, result, reach - 1) for result in reader.outputs):
+            return True
+    return False
 
 
 @rewrites("Pow")

@@ -85,7 +85,7 @@ def parameters(layer: Node) -> tuple[np.ndarray, np.ndarray] | None:
         return None
     weights, bias = layer.input(1).constant, layer.optional(2)
     channels = layer.output.dims[channel_axis(layer)]
-    if weights is None or not isinstance(channels, int):
+    if weights is None or not weights.size or not isinstance(channels, int):
         return None
     if bias is None:
         return weights, np.zeros(channels, np.float32)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -176,7 +178,13 @@ class Tensor:
         return self.builder.Cast(self, to=np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def reshape(self, *sizes: Size) -> Tensor:
-        """A 0 keeps the size of that axis."""
+        """A 0 keeps the size of that axis. A -1 is worked out here if it can be: an empty batch would hide it."""
+        kept = len([*itertools.takewhile(lambda size: isinstance(size, int) and size == 0, sizes)])
+        old: Any = (self.value.shape or ())[kept:]
+        new: Any = sizes[kept:]
+        if kept and old and all(isinstance(size, int) and size for size in (*old, *new)) and -1 in new:
+            missing = math.prod(old) // -math.prod(new)
+            sizes = tuple(missing if size == -1 else size for size in sizes)
         return self.builder.Reshape(self, sizes)
 
     def transpose(self, *axes: int) -> Tensor:

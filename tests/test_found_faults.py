@@ -1,0 +1,38 @@
+"""The smallest graph for each kind of fault that random graphs have found, so that no seed needs to be kept."""
+
+import numpy as np
+import pytest
+from hard_cases import _Graph
+from small_models import assert_right
+
+import stretto
+
+
+def check(g, *outputs, **options):
+    source, feed = g.finish(list(outputs))
+    assert_right(stretto.load(source, **options), source, feed)
+
+
+@pytest.fixture
+def g(request):
+    return _Graph(request.node.name, 23)
+
+
+def test_padding_of_open_sizes(g):
+    check(g, g.Pad(g.Shape(g.feed(g.normal(3, 2), ["n", 2])), g.ints(1, 1)))
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_rotary_embedding_of_an_empty_batch(g, interleaved):
+    x, positions = g.feed(g.normal(0, 2, 3, 8), ["n", 2, 3, 8]), g.feed(np.zeros((0, 3), np.int64), ["n", 3])
+    check(g, g.RotaryEmbedding(x, g.weight(5, 4), g.weight(5, 4), positions, interleaved=interleaved))
+
+
+def test_empty_weights_for_an_open_depth(g):
+    nothing = g.Slice(g.feed(g.normal(3, 7), [3, "n"]), g.ints(0), g.ints(0), g.ints(1), g.ints(-1))
+    check(g, g.Add(g.MatMul(nothing, g.const(np.zeros((0, 20)))), g.weight(20)))
+
+
+def test_two_outputs_that_are_the_same_open_sizes(g):
+    x = g.feed(g.normal(3, 2), ["n", 2])
+    check(g, g.Shape(x), g.Shape(g.Relu(x)))
