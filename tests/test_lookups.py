@@ -41,3 +41,9 @@ def test_one_hot_vectors_pick_rows_whatever_the_label(g, encode, argument, is_lo
 def test_a_table_takes_in_what_is_the_same_for_every_row(g, shape, expected):
     rows = g.Gather(g.weight(4, 3), g.feed(LABELS % 4))
     assert steps(g, g.Tanh(g.Mul(rows, g.weight(*shape)))) == expected
+
+
+def test_a_mask_of_ones_is_made_at_the_size_that_it_is_resized_to(g):
+    shape = g.Shape(g.feed(g.normal(2, 6, 8), ["batch", "height", "width"]))
+    ones = g.Unsqueeze(g.Expand(g.const(1), shape), g.ints(0))
+    assert steps(g, g.Resize(ones, "", g.const([1, 1, 0.5, 0.5]), mode="nearest")) == "Sizes Expand"

@@ -10,7 +10,7 @@ from stretto.ops.reduction import reduced_axes
 from stretto.ops.registry import FUSED
 from stretto.ops.unifier import content
 from stretto.passes.editor import Editor, rewrites
-from stretto.passes.queries import is_sized
+from stretto.passes.queries import RESHAPES, is_sized, producer_of
 
 # What finishes a reduction that has been applied to some of its axes.
 _REST_OF = {
@@ -34,6 +34,17 @@ def lower_fill(edit: Editor, node: Node) -> Value | None:
     if not _is_numeric(node):
         return None
     return edit.expand(edit.constant(np.reshape(node.attrs.get("value", 0), ()), node.output.dtype), node.output.dims)
+
+
+@rewrites(*RESHAPES, "Transpose", "Slice", "Resize")
+def refill(edit: Editor, node: Node) -> Value | None:
+    """Where all elements are one number, as in a default mask, moving them about changes only the shape."""
+    fill, attrs = producer_of(node.input(0), "Expand"), node.attrs
+    if not fill or (number := fill.input(0).constant) is None or number.size != 1 or not _is_numeric(node):
+        return None
+    if node.op == "Resize" and (attrs["mode"] != "nearest" or "crop" in attrs["coordinate_transformation_mode"]):
+        return None
+    return edit.expand(edit.constant(number.reshape(())), node.output.dims)
 
 
 @rewrites("Tile")
@@ -98,4 +109,4 @@ def split_reduction(edit: Editor, node: Node) -> Value | None:
     return edit.reshape(edit.add(_REST_OF[node.op], partly, edit.sizes(first), keepdims=1), node.output.dims)
 
 
-LOWERINGS = (lower_fill, lower_tile, lower_triangle, lower_one_hot, turn_top_k)
+LOWERINGS = (lower_fill, refill, lower_tile, lower_triangle, lower_one_hot, turn_top_k)
