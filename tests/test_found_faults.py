@@ -36,3 +36,12 @@ def test_empty_weights_for_an_open_depth(g):
 def test_two_outputs_that_are_the_same_open_sizes(g):
     x = g.feed(g.normal(3, 2), ["n", 2])
     check(g, g.Shape(x), g.Shape(g.Relu(x)))
+
+
+def test_transposed_convolution_of_no_channels(g):
+    check(g, g.ConvTranspose(g.input(2, 0, 5), g.const(np.zeros((0, 3, 2))), g.weight(3), strides=[2]))
+
+
+def test_tuning_a_layer_that_takes_no_time(g):
+    source, feed = g.finish([g.Concat(g.input(29, 65), g.input(29, 65), axis=0)])
+    assert_right(stretto.tune(source, feed, threads=2), source, feed)

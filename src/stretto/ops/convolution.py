@@ -51,7 +51,7 @@ def _conv_transpose_shape(node: Node, unifier: Unifier, x: Shape, w: Shape, bias
 def conv_transpose(x: Array, w: Array, bias: Array | None = None, *, group: int, node: Node) -> Array:
     window, sizes, channels = resolve(node, x.shape, w.shape), x.shape[2:], w.shape[1] * group
     columns = x.reshape(len(x), group, len(w) // group, math.prod(sizes))
-    patches = w.reshape(group, len(w) // group, -1).swapaxes(1, 2) @ columns
+    patches = w.reshape(group, len(w) // group, math.prod(w.shape[1:])).swapaxes(1, 2) @ columns
     patches = patches.reshape(len(x), channels, math.prod(window.kernel), *sizes)
     spread = np.zeros((len(x), channels, *spread_sizes(node, window, sizes)), patches.dtype)
     for index, tap in enumerate(window.taps(sizes)):

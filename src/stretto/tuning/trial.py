@@ -25,6 +25,7 @@ from stretto.runtime.executable import Executable, Frame
 from stretto.tuning.assembly import assemble
 
 LOSER = 1.25  # A candidate this many times slower than the best is not timed further.
+LEAST_SECONDS = 1e-9  # Times are compared as ratios, and a candidate without stages takes none.
 
 
 class Bench:
@@ -85,7 +86,7 @@ class Trial:
         for call in self._calls:
             self._bench.chill(self._program.weights, self.routine)
             times.append(self._frame.time(*call)[self._own].sum())
-        self.samples.append(float(geometric_mean(times)))
+        self.samples.append(max(float(geometric_mean(times)), LEAST_SECONDS))
 
     @property
     def time(self) -> float:

@@ -113,12 +113,13 @@ def pool(g, x):
 
 
 def fits(x, window):
-    """Whether each axis holds a whole window. Onnxruntime does not insist on that."""
+    """Whether each axis holds a whole window, and no window only padding. Onnxruntime does not insist on that."""
     count, kernel = x.rank - 2, np.array(window["kernel_shape"])
-    reach = (kernel - 1) * np.array(window.get("dilations") or 1) + 1
+    gaps = np.array(window.get("dilations") or [1] * count)
+    reach = (kernel - 1) * gaps + 1
     pads = np.reshape(window.get("pads") or [0] * 2 * count, (2, count)).sum(0)
     pads = reach - 1 if window.get("auto_pad", "").startswith("SAME") else pads
-    return all((array.shape[2:] + pads >= reach).all() for array in x.arrays)
+    return all(((array.shape[2:] + pads >= reach) & (array.shape[2:] >= gaps)).all() for array in x.arrays)
 
 
 @maker(1, SPATIAL)
