@@ -52,7 +52,7 @@ def examine(make_case):
     started, case = time.process_time(), make_case()
     verdict = judge(case)
     tally = Counter(step.routine.split("/")[-1] for step in (verdict.plan.walk() if verdict.plan else ()))
-    totals = {"nodes": len(case.model.graph.node), "ill-conditioned": int(verdict.is_ill_conditioned)}
+    totals = {"nodes": len(case.model.graph.node)} | ({verdict.excuse: 1} if verdict.excuse else {})
     return verdict.fault, tally, Counter(totals, seconds=time.process_time() - started)
 
 
@@ -93,6 +93,7 @@ def main():
                 print(story or worker.ask(explain, make_case), flush=True)
         if totals["graphs"] % 500 == 0:
             print(f"{totals['graphs']} graphs so far, up to seed {seed}", flush=True)
+    worker.pool.shutdown()
     print("Steps:", ", ".join(f"{count} {name}" for name, count in routines.most_common()))
     print("In all:", ", ".join(f"{round(count)} {name}" for name, count in sorted(totals.items())))
     for fault, seeds in faults.items():

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from hard_cases import _Graph
-from small_models import assert_right
+from onnx import helper
+from small_models import FLOAT, assert_right
 
 import stretto
 
@@ -45,3 +46,10 @@ def test_transposed_convolution_of_no_channels(g):
 def test_tuning_a_layer_that_takes_no_time(g):
     source, feed = g.finish([g.Concat(g.input(29, 65), g.input(29, 65), axis=0)])
     assert_right(stretto.tune(source, feed, threads=2), source, feed)
+
+
+def test_a_branch_that_slices_to_a_computed_negative_end(g):
+    x = g.feed(g.normal(6), ["n"])
+    cut = helper.make_node("Slice", [x, g.ints(0), g.Sub(g.ints(1), g.Shape(x))], ["cut"])
+    branch = helper.make_graph([cut], "branch", [], [helper.make_tensor_value_info("cut", FLOAT, [None])])
+    check(g, g.If(g.feed(np.array(True)), then_branch=branch, else_branch=branch))

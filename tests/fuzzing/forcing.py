@@ -11,7 +11,7 @@ from routine_harness import ISAS, POISON
 
 from stretto import system
 from stretto.routines.naive import Naive
-from stretto.tuning import compiler, preparation
+from stretto.tuning import compiler, preparation, profiler
 
 
 @contextmanager
@@ -45,6 +45,7 @@ def random_plans(seed, naive_share):
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, STRETTO_CACHE=cache),
         mock.patch.multiple(compiler, estimated=priced, host=host),
+        mock.patch.object(profiler, "host", host),
         mock.patch.multiple(preparation, TYPICAL_SIZE=typical, TYPICAL_SIDE=typical),
         mock.patch.object(system, "allocate", allocate),
     ):

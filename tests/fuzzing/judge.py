@@ -18,6 +18,7 @@ from stretto.passes.inference import inferred_copy
 TOLERANCE = 2e-4  # For any one element, relative to the sum of its own size and its tensor's.
 ORACLE_ROUNDING = 3e-3  # Some of its norms take the variance as a difference of squares.
 NUDGE = 1e-6
+DOCUMENTED_REFUSAL = "has an input of unknown rank"  # For operators of com.microsoft.
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Verdict:
     fault: str | None = None
     detail: str = ""
     plan: stretto.Plan | None = None
-    is_ill_conditioned: bool = False
+    excuse: str | None = None
 
 
 class Fault(Exception):
@@ -43,10 +44,13 @@ def judge(case):
             verdict.plan = model.plan
             # The first trial comes again, and finds an arena that the others have used.
             for trial in [*case.draft.trials, 0]:
-                verdict.is_ill_conditioned |= _check(case, trial, _run_fenced(model, case.feed(trial)))
+                if _check(case, trial, _run_fenced(model, case.feed(trial))):
+                    verdict.excuse = "ill-conditioned"
     except Fault as fault:
         verdict.fault, verdict.detail = fault.args[0], verdict.detail + fault.args[1]
     except Exception as error:
+        if isinstance(error, stretto.ModelError) and DOCUMENTED_REFUSAL in str(error):
+            return Verdict(excuse="refused")
         place = traceback.extract_tb(error.__traceback__)[-1]
         verdict.fault = f"{type(error).__name__} in {Path(place.filename).stem}.{place.name}"
         verdict.detail += "".join(traceback.format_exception(error.__cause__ or error, limit=-4, chain=False))

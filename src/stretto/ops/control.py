@@ -208,6 +208,8 @@ def _shapes(node: Node, unifier: Unifier, *_: Shape | None) -> Any:
     for value, result in zip(node.outputs, results or ()):
         value.dtype, value.shape = value.dtype if result.dtype is None else result.dtype, None
         value.container = result.container or value.container
+        for size in result.shape or ():  # A body's sizes rest on its own guards, so outside it they may be negative.
+            unifier.at_least(size or 0, 0)
     return results and [unifier.shape(result) for result in results]
 
 

@@ -47,6 +47,10 @@ def branch(g, x):
         lambda: g.constant(g.chance(0.5)),
         lambda: g.op(g.one_of("Equal", "Greater"), size, int(g.choice(size.arrays))),
     )()
+    if g.chance(0.3):  # Branches that agree give the outer graph sizes that rest on their assumptions.
+        with g.body() as close:
+            both, captures = close([], [grown_from(g, x)])
+        return g.If(test, captures=captures, then_branch=both, else_branch=both)
     branches, captures, has_two = {}, [], g.chance(0.3)
     for name, wanted in (("then_branch", True), ("else_branch", False)):
         with g.body([bool(array.item()) == wanted for array in test.arrays]) as close:
