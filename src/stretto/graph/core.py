@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ class Value:
 
     ``sizes`` is the content of a small computed integer or boolean tensor, as an object array of ``Dim``,
     where it follows from the sizes of the graph's inputs. What is not a tensor has a ``container`` instead of a type.
+
+    A value without a producer is a *variable*: an input of the graph, or a constant. It has ``notes`` like a node.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Value:
     producer: Node | None = field(default=None, repr=False)
     sizes: np.ndarray | None = field(default=None, repr=False)
     container: Container | None = field(default=None, repr=False)
+    notes: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def is_sized(self) -> bool:
@@ -49,6 +52,10 @@ class Node:
     integer product's, its type. Its operand 0 is the operator's own result; the others are ``extras``, broadcast to it.
     ``origins`` names the source model's nodes that this one stands for. ``opset`` is set only on a node that
     keeps the form of that operator set and is left to ``onnx.reference``; all others have the newest form.
+
+    ``notes`` are the user's attributes, such as a device group, and do not change what is computed. ``mutates`` lists
+    the positions of the inputs that the node overwrites, each a variable. ``versions`` has, by position, the version of
+    a variable that the node reads or makes, if it is not 0: each write makes the next. ``control_deps`` must run first.
     """
 
     op: str
@@ -62,6 +69,9 @@ class Node:
     origins: tuple[str, ...] = ()
     control_deps: list[Node] = field(default_factory=list, repr=False)
     opset: int | None = None
+    notes: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    mutates: tuple[int, ...] = field(default=(), repr=False)
+    versions: Mapping[int, int] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         for value in self.outputs:

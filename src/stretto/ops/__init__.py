@@ -24,6 +24,7 @@ from stretto.ops import (
     strings,
     support_vectors,
     trees,
+    variables,
     windows,
 )
 from stretto.ops.elementwise import ELEMENTWISE
@@ -57,5 +58,6 @@ __all__ = [
     "support_vectors",
     "trace_reference",
     "trees",
+    "variables",
     "windows",
 ]

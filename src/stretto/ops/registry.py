@@ -41,7 +41,7 @@ class Operator:
     ``reference(*arrays, **attributes)`` gets the attributes that it names as keyword-only parameters, and
     likewise ``node``, ``symbols`` and ``wide``. Its results are cast to their types. If it is absent or returns
     ``NotImplemented``, ``onnx.reference`` computes them. One that ``moves`` only copies elements, so it works on
-    any type, symbolic sizes included.
+    any type, symbolic sizes included. The first outputs of one that ``mutates`` inputs are their new contents.
     """
 
     rule: Rule
@@ -50,6 +50,7 @@ class Operator:
     backward: Callable[[Node], list[Any]] | None = None
     moves: bool = False
     any_rank: bool = False
+    mutates: tuple[int, ...] = ()
 
     @cached_property
     def keywords(self) -> list[str]:

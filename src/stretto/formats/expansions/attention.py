@@ -8,7 +8,8 @@ from functools import reduce
 import numpy as np
 from onnx import TensorProto
 
-from stretto.formats.expansions.builder import Builder, Size, Tensor, Unsupported, expansion
+from stretto.formats.expansions.builder import expansion
+from stretto.ops.builder import Builder, Size, Tensor, Unsupported
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

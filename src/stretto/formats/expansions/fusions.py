@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from stretto.formats.expansions.builder import Builder, Tensor, Unsupported, expansion
+from stretto.formats.expansions.builder import expansion
 from stretto.graph.dims import ceil_div
+from stretto.ops.builder import Builder, Tensor, Unsupported
 
 # The attributes that an activation's parameters stand for. Clip takes its two as inputs.
 _ACTIVATIONS = dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish", "Clip"), ()) | {

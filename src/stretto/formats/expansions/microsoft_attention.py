@@ -8,8 +8,9 @@ import numpy as np
 from ml_dtypes import finfo
 
 from stretto.formats.expansions.attention import appended, distances, merge_heads, mix, scores_of, split_heads
-from stretto.formats.expansions.builder import Builder, Size, Tensor, Unsupported, expansion
+from stretto.formats.expansions.builder import expansion
 from stretto.formats.expansions.rotary import rotate
+from stretto.ops.builder import Builder, Size, Tensor, Unsupported
 
 
 @expansion("Attention")

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stretto.formats.expansions.builder import Builder, Tensor, Unsupported, expansion
+from stretto.formats.expansions.builder import expansion
+from stretto.ops.builder import Builder, Tensor, Unsupported
 
 
 @expansion("DequantizeLinear")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from stretto.formats.expansions.builder import Builder, Tensor, Unsupported, expansion
+from stretto.formats.expansions.builder import expansion
+from stretto.ops.builder import Builder, Tensor, Unsupported
 
 
 def rotate(b: Builder, x: Tensor, cos: Tensor, sin: Tensor, head_axis: int, interleaved: int, width: int = 0) -> Tensor:
