@@ -1,13 +1,20 @@
-"""The routine that the manual shows works as shown."""
+"""The examples in the manual work as shown."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import doc_examples
 import numpy as np
+import pytest
 from routine_cases import Builder
 
 import stretto
 from stretto.routines.routine import unregister
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_example_routine_runs():
@@ -23,3 +30,10 @@ def test_the_example_routine_runs():
         unregister(names["Shrink"])
     assert loaded.plan.steps[0].routine.endswith("shrink")
     np.testing.assert_array_equal(*loaded.run(feeds).values(), np.where(abs(feeds["x0"]) > 0.7, feeds["x0"], 0))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(doc_examples.examples(page))], ids=lambda p: p.stem)
+def test_the_examples_run(page, tmp_path):
+    """Each page gets a process of its own, since examples register routines and replace modules."""
+    done = subprocess.run([sys.executable, doc_examples.__file__, page], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
