@@ -37,12 +37,19 @@ def read(source: Source) -> Graph:
     return Origin(source).read()
 
 
-def load(source: Source, plan: Plan | None = None, *, state: Mapping[str, str] | None = None, **options: Any) -> Model:
+def load(
+    source: Source,
+    plan: Plan | None = None,
+    *,
+    state: Mapping[str, str] | None = None,
+    options: Options | None = None,
+    **keywords: Any,
+) -> Model:
     """A model with the given plan, else the one stored for it or saved in it, else a default plan. Nothing is timed.
 
-    ``state`` maps outputs to the inputs that they feed in the next call.
+    ``state`` maps outputs to the inputs that they feed in the next call. Other keywords replace fields of ``options``.
     """
-    settings = Options.from_keywords(options)
+    settings = Options.from_keywords(keywords, options)
     for name in ("time_budget", "tolerance"):
         if getattr(settings, name) is not None:
             raise OptionError(f"{name} applies to tune; load does no tuning")
@@ -91,13 +98,14 @@ def tune(
     progress: Progress | None = None,
     *,
     state: Mapping[str, str] | None = None,
-    **options: Any,
+    options: Options | None = None,
+    **keywords: Any,
 ) -> Model:
     """Time the candidates for each layer on this machine, and return the model with the fastest plan.
 
     ``progress(description, done, total)`` is called as the work advances.
     """
-    started, settings = time.monotonic(), Options.from_keywords(options)
+    started, settings = time.monotonic(), Options.from_keywords(keywords, options)
     from stretto.tuning.optimizer import Optimizer
     from stretto.tuning.profiler import Profiler
 

@@ -6,7 +6,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from stretto import system
@@ -52,12 +52,14 @@ class Options:
         object.__setattr__(self, "routines", tuple(self.routines or ()))
 
     @staticmethod
-    def from_keywords(keywords: dict[str, Any]) -> Options:
+    def from_keywords(keywords: dict[str, Any], base: Options | None = None) -> Options:
+        if not isinstance(base, Options | None):
+            raise OptionError(f"options must be a stretto.Options, not a {type(base).__name__}")
         known = [field.name for field in fields(Options)]
         for name in keywords.keys() - known:
             hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(name, known, n=1))
             raise OptionError(f"unknown option {name!r}{hint}; the options are {', '.join(known)}")
-        return Options(**keywords)
+        return replace(base, **keywords) if base else Options(**keywords)
 
     @property
     def is_lossy(self) -> bool:

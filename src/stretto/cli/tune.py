@@ -101,7 +101,7 @@ def _tune_each(
     for options in settings:
         if settings[1:]:
             say(f"Tolerance {options.tolerance:g}", "bold")
-        tuned = tune_aloud(graph, **inputs, **vars(options))
+        tuned = tune_aloud(graph, options=options, **inputs)
         if path := paths.get(options.tolerance):
             tuned.save(path)
             say(f"Saved {path}")
