@@ -12,6 +12,7 @@ import stretto
 from stretto import ops
 from stretto.codegen.cpu import host
 from stretto.metrics import relative_error
+from stretto.routines.cpu.precisions import PRECISIONS, quantize_columns, safe_scales
 from stretto.routines.forward import STORES
 from stretto.routines.routine import ROUTINES
 from stretto.tuning.catalog import Catalog
@@ -45,6 +46,7 @@ RUNS = {
     "grouped": (CASES["convolution-24-36-3-1-3"], True, WIDE),
     "transposed": (CASES["transposed-9-17-3-2-1-1"], False, HALF_OLD),
     "winograd": (lambda g: g.conv(g.image(1, 66, 7, 9), 66, 33), False, WIDE),
+    "winograd_old": (lambda g: g.conv(g.image(1, 66, 5, 6), 66, 17), False, HALF_OLD),
     "stem": (lambda g: g.conv(g.image(2, 3, 9, 37), 3, 33, 7, strides=[2, 2]), True, WIDE),
     "stem_old": (lambda g: g.conv(g.image(1, 1, 5, 19), 1, 9, 3), False, HALF_OLD),
     "attention": (CASES["attention-13-17-24-(2, 1, 1, 17)"], True, WIDE),
@@ -83,6 +85,18 @@ def test_every_candidate_keeps_to_its_error(name):
         for value, expected in wide_reference(routine, arrays).items():
             assert relative_error(results[value], expected) < allowed, label
             assert np.abs(results[value] - expected).max() < 4 * allowed * np.abs(expected).max(), label
+
+
+@pytest.mark.parametrize("name", ["Int8Unsaturated", "Int8Coarse"])
+def test_no_run_of_bytes_can_overflow(name):
+    precision, rng = PRECISIONS[name], np.random.default_rng(0)
+    weights = np.concatenate([rng.standard_t(2, (1, 200, 30)), np.ones((1, 200, 1)), -rng.random((1, 200, 9))], 2)
+    quantize_columns(weights, precision.peaks[1], safe_scales(weights, 2, precision))
+    largest, step = 2 * precision.peaks[0] + 1, 4 * precision.arithmetic.run
+    for part in np.split(weights[0], 2):
+        for run in np.split(part, range(step, len(part), step)):
+            halves = run.reshape(-1, 2, 2, run.shape[1])
+            assert max(np.maximum(sign * halves, 0).sum((0, 2)).max() for sign in (1, -1)) * largest <= 32767
 
 
 @pytest.mark.skipif("+avx512bf16" not in host().features, reason="the processor lacks some narrow types")

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 
 from stretto.codegen.cpu import Cpu
 from stretto.codegen.function import current
-from stretto.codegen.values import Val, fma
+from stretto.codegen.values import Val, constant, fma
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """``dot(x, w, total)`` adds the products of each word's terms to that word's total."""
+    """``dot(x, w, total)`` adds the products of each word's terms to that word's total.
+
+    With a ``run``, it adds them in pairs to two totals of 16 bits, which are ``carried`` after so many words."""
 
     term: str
     terms: int
     total: str
     dot: Callable[[Val, Val, Val], Val]
+    run: int = 0
 
     def add(self, a: Val, b: Val) -> Val:
         """Term by term."""
@@ -33,7 +36,7 @@ def has_bfloat_dots(cpu: Cpu) -> bool:
 
 
 def saturates_bytes(cpu: Cpu) -> bool:
-    """Whether products of bytes pass through 16 bits in pairs, so that weights must keep within ±64."""
+    """Whether products of bytes pass through 16 bits in pairs, which only small factors cannot overflow."""
     return cpu.isa != "generic" and not has_integer_dots(cpu)
 
 
@@ -62,10 +65,21 @@ def _dot_int8(unsigned: Val, signed: Val, total: Val) -> Val:
     cpu, x, w = current().cpu, unsigned.bits_as("uint8"), signed.bits_as("int8")
     if has_integer_dots(cpu):
         return _instruction(f"avx512.vpdpbusd.{32 * total.lanes}", total, total, x, w)
-    if not saturates_bytes(cpu):
-        return _widened(x, w, total)
-    pairs = _of_width("pmaddubs.w", "pmadd.ub.sw", total.bits_as("int16"), x, w)
-    return _dot_int16(pairs, pairs.like(pairs.ir.type([1] * pairs.lanes)), total)
+    return _widened(x, w, total)
+
+
+def _dot_short(unsigned: Val, signed: Val, totals: Val) -> Val:
+    halves, x, w = totals.bits_as("int16"), unsigned.bits_as("uint8"), signed.bits_as("int8")
+    return (halves + _of_width("pmaddubs.w", "pmadd.ub.sw", halves, x, w)).bits_as("int32")
+
+
+def carried(halves: Val, total: Val) -> Val:
+    return _dot_int16(halves, constant(0x10001, "int32", total.lanes), total)
+
+
+def short_int8(run: int) -> Arithmetic:
+    """For a processor that ``saturates_bytes``. Carrying takes a multiplier, so long runs nearly double the speed."""
+    return Arithmetic("int8", 4, "int32", _dot_short, run)
 
 
 def _dot_bfloat16(x: Val, w: Val, total: Val) -> Val:

@@ -65,6 +65,8 @@ def _optimized(text: str, cpu: Cpu) -> llvm.ModuleRef:
 def _initialize() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    if llvm.get_process_triple().startswith("x86_64"):
+        llvm.set_option("", "-x86-machine-combiner=false")  # It reorders a tile's integer sums, and then spills them.
 
 
 @functools.cache

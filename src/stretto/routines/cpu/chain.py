@@ -279,12 +279,11 @@ class NarrowChain(Chain):
         return None
 
 
-for _name in ("Int16", "Int8", "Int8Unsaturated"):
+for _name, _stem in (STEMS | {"Int8Coarse": STEMS["Int8Unsaturated"]}).items():
     _precision = PRECISIONS[_name]
     _link = type(f"Pointwise{_name}", (NarrowPointwise,), {"precision": _precision})
-    _fields = {"narrow_type": _precision.dtype, "kinds": (_link, *LINKS), "first_kinds": (STEMS[_name], Stem)}
-    _fields["name"] = "unsaturated_chain" if _precision.name == "unsaturated" else "chain"
-    register(type(f"Chain{_name}", (NarrowChain,), _fields))
+    _fields = {"narrow_type": _precision.dtype, "kinds": (_link, *LINKS), "first_kinds": (_stem, Stem)}
+    register(type(f"Chain{_name}", (NarrowChain,), _fields | {"name": _precision.named("chain")}))
 
 
 class _Ring:

@@ -10,7 +10,7 @@ import numpy as np
 
 from stretto.codegen.control import loop, tiles
 from stretto.codegen.cpu import Cpu
-from stretto.codegen.dots import FLOAT32, Arithmetic
+from stretto.codegen.dots import FLOAT32, Arithmetic, carried
 from stretto.codegen.function import current
 from stretto.codegen.memory import Array, Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, constant, fma, minimum
@@ -170,6 +170,8 @@ class Sums:
     def _unrolling(self, depth: Index) -> Sequence[int]:
         if self._paired:
             return [2]
+        if run := self._arithmetic.run:
+            return [run, depth % run] if isinstance(depth, int) and depth % run else [run]
         if isinstance(depth, int) and depth < 2 * UNROLL:
             return [depth]
         return (UNROLL if len(self.registers) * len(self.registers[0]) <= 16 else UNROLL // 2) * self.fold, self.fold
@@ -179,11 +181,15 @@ class Sums:
             for k in range(0, terms, 2):
                 self._paired_step(sums, left, right, k)
             return
+        is_short = self._arithmetic.run > 0
+        running = [[constant(0, "int32", self.lanes) for _ in row] for row in sums] if is_short else sums
         for k in range(0, terms, self.fold):
             weights = self._weights(right, k, columns)
-            for r, row in enumerate(sums):
+            for r, row in enumerate(running):
                 x = self._broadcast(left.at(r, k))
                 row[:] = [self._arithmetic.dot(x, w, total) for w, total in zip(weights, row)]
+        if is_short:
+            sums[:] = [[*map(carried, *rows)] for rows in zip(running, sums)]
 
     def _paired_step(self, sums: Grid, left: Array, right: Array, k: int) -> None:
         dot, add = self._arithmetic.dot, self._arithmetic.add

@@ -21,7 +21,15 @@ from stretto.codegen.memory import Array, Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, constant, equal, fma, intrinsic, maximum, minimum
 from stretto.graph.dims import ceil_div, round_up
 from stretto.routines.cpu.contraction import Sums, is_paired, lane_totals
-from stretto.routines.cpu.precisions import NORM, Activations, Precision, as_words, quantize_columns, smoothing
+from stretto.routines.cpu.precisions import (
+    NORM,
+    Activations,
+    Precision,
+    as_words,
+    quantize_columns,
+    safe_scales,
+    smoothing,
+)
 from stretto.routines.cpu.product import Blocking, Finish, Panel, Product, Row
 from stretto.routines.forward import Kernel
 
@@ -107,14 +115,14 @@ class IntegerProduct(NarrowProduct):
         known: Activations,
     ) -> None:
         self.arithmetic, is_paired_tile = precision.arithmetic, blocking.tile.paired
-        self.is_bytes = self.arithmetic is dots.INT8
+        self.is_bytes = precision.is_bytes
         (self.peak, weight_peak), (matrices, length, columns) = precision.limits(blocking.tile), weights.shape
         self.parts = ceil_div(length, blocking.part)
         is_unsigned = self.is_bytes and known.is_rectified
         centre = np.zeros_like(known.mean) if is_unsigned else known.mean
         factors = smoothing(weights, known.spread + abs(known.mean - centre))
         rounded = _padded(np.multiply(weights, factors[..., None], order="C"), blocking.part)
-        by_column = quantize_columns(rounded, weight_peak, 0 if self.is_bytes else self.parts)
+        by_column = quantize_columns(rounded, weight_peak, safe_scales(rounded, self.parts, precision))
         if known.mean.any():  # The mean's share is computed from the weights before rounding.
             seen = ((known.mean - centre) / factors)[:, None] @ rounded[:, :length] * by_column[:, None]
             bias = (0 if bias is None else bias) + (known.mean[:, None] @ weights - seen)[:, 0]

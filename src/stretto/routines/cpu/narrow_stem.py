@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from stretto.codegen import dots
 from stretto.codegen.control import loop
 from stretto.codegen.memory import Array, Pointer, Variable
 from stretto.codegen.values import Index, Val, constant, fma, maximum
@@ -35,7 +35,7 @@ class NarrowStem(Stem):
 
     @property
     def peaks(self) -> tuple[int, int]:
-        return self.precision.peaks if self.precision.arithmetic is dots.INT8 else (INT16_PEAK, 32767)
+        return (127, 64 if self.precision.arithmetic.run else 127) if self.precision.is_bytes else (INT16_PEAK, 32767)
 
     def noises(self) -> Sequence[Noise]:
         return [Noise(self.layer, 2**0.5 * ROUNDING * CREST / min(self.peaks), "stem", is_calibrated=False)]
@@ -55,9 +55,10 @@ class NarrowStem(Stem):
 
 class _NarrowWindows(Windows):
     def __init__(self, kernel: Kernel, stem: NarrowStem) -> None:
-        self.arithmetic, (self.peak, weight_peak) = stem.precision.arithmetic, stem.peaks
+        arithmetic, (self.peak, weight_peak) = stem.precision.arithmetic, stem.peaks
+        self.arithmetic = replace(arithmetic, run=min(arithmetic.run, 1))  # A line of a window has few words.
         terms = self.arithmetic.terms
-        self.offset = 128 * (self.arithmetic is dots.INT8)
+        self.offset = 128 * stem.precision.is_bytes
         padded = np.pad(stem.w, [(0, 0), (0, 0), (0, 0), (0, -stem.w.shape[3] % terms)])
         weights = np.array(padded.transpose(2, 1, 3, 0).reshape(1, -1, len(padded)))
         # Rounding may add half to each weight.
@@ -99,11 +100,8 @@ class _NarrowWindows(Windows):
         return [[fma(total.to("float32"), *pair) for total, pair in zip(line, factors)] for line in sums.result()]
 
 
-STEMS = {
-    name: type(f"Stem{name}", (NarrowStem,), {"narrow_type": precision.dtype, "precision": precision})
-    for name, precision in PRECISIONS.items()
-    if name in ("Int16", "Int8", "Int8Unsaturated")
-}
-STEMS["Int8Unsaturated"].name = "unsaturated_stem"  # type: ignore[attr-defined]
-for _stem in STEMS.values():
-    register(_stem)
+STEMS: dict[str, type[Stem]] = {}
+for _name in ("Int16", "Int8", "Int8Unsaturated"):
+    _precision = PRECISIONS[_name]
+    _fields = {"name": _precision.named("stem"), "narrow_type": _precision.dtype, "precision": _precision}
+    STEMS[_name] = register(type(f"Stem{_name}", (NarrowStem,), _fields))

@@ -48,8 +48,15 @@ class NarrowWinograd(Winograd):
 
 
 # Larger patches magnify errors more than bytes can bear.
-for _name, _sizes in {"Int16": (2, 3, 4, 5, 6), "Int8": (2, 4), "Int8Paired": (2, 3, 4)}.items():
-    _precision, _prefix = PRECISIONS[_name], "paired_" * (_name == "Int8Paired")
+SIZES = {
+    "Int16": (2, 3, 4, 5, 6),
+    "Int8": (2, 4),
+    "Int8Paired": (2, 3, 4),
+    "Int8Unsaturated": (2, 4),
+    "Int8Coarse": (2,),
+}
+for _name, _sizes in SIZES.items():
+    _precision = PRECISIONS[_name]
     for _size in _sizes:
-        _fields = {"name": f"{_prefix}winograd{_size}", "size": _size, "narrow_type": _precision.dtype}
+        _fields = {"name": _precision.named(f"winograd{_size}"), "size": _size, "narrow_type": _precision.dtype}
         register(type(f"Winograd{_size}{_name}", (NarrowWinograd,), _fields | {"precision": _precision}))

@@ -33,10 +33,22 @@ class Precision:
     pairing: tuple[bool, ...] = (False,)
     """Whether its tiles are paired."""
 
+    @property
+    def is_bytes(self) -> bool:
+        return self.arithmetic.term == "int8"
+
+    @property
+    def room(self) -> int:
+        """What the weights of one sign may add up to in a run, so that no activations overflow 16 bits with them."""
+        return 32767 // (2 * self.peaks[0] + 1) - self.arithmetic.run  # Rounding may add half to each.
+
+    def named(self, algorithm: str) -> str:
+        return algorithm if self.name == "gemm" else f"{self.name}_{algorithm}"
+
     def suits(self, cpu: Cpu) -> bool:
-        if self.arithmetic is dots.INT8:
-            is_unsaturated = self.peaks[1] <= 64
-            return dots.has_integer_dots(cpu) if True in self.pairing else is_unsaturated == dots.saturates_bytes(cpu)
+        if self.is_bytes:
+            is_short = self.arithmetic.run > 0
+            return dots.has_integer_dots(cpu) if True in self.pairing else is_short == dots.saturates_bytes(cpu)
         return self.arithmetic is not dots.BFLOAT16 or dots.has_bfloat_dots(cpu)
 
     def tiles(self, cpu: Cpu, rows: int, depth: int, columns: int, spare: int = 0) -> list[str]:
@@ -66,13 +78,17 @@ class Precision:
         )
 
     def cycles(self, cpu: Cpu, tile: Tile, rows: int, depth: int, columns: int) -> float:
-        return tile.cycles(cpu, rows, depth // self.arithmetic.terms + 4, columns)
+        carries = 1 + 1 / self.arithmetic.run if self.arithmetic.run else 1
+        return tile.cycles(cpu, rows, int(carries * depth) // self.arithmetic.terms + 4, columns)
 
     def noise(self, tile: Tile, part: int) -> float:
         """The relative error of a product, on normal data."""
         if self.arithmetic is dots.BFLOAT16:
             return math.sqrt(2) * BFLOAT16_NOISE
-        return math.hypot(*(ROUNDING * max(CREST / peak, math.sqrt(part) / NORM) for peak in self.limits(tile)))
+        steps = [max(CREST / peak, math.sqrt(part) / NORM) for peak in self.limits(tile)]
+        if run := self.arithmetic.run:  # The largest total is about three deviations above the mean.
+            steps[1] = max(steps[1], (0.8 * run + 2.5 * math.sqrt(run)) / self.room)
+        return ROUNDING * math.hypot(*steps)
 
 
 PRECISIONS = {
@@ -80,7 +96,8 @@ PRECISIONS = {
     "Int16": Precision("int16", "gemm", dots.INT16, (32_766, 32_766), (False, True)),
     "Int8": Precision("qint8", "gemm", dots.INT8, (127, 127)),
     "Int8Paired": Precision("qint8", "paired", dots.INT8, (127, 127), (True,)),
-    "Int8Unsaturated": Precision("qint8", "unsaturated", dots.INT8, (127, 64)),
+    "Int8Unsaturated": Precision("qint8", "unsaturated", dots.short_int8(2), (95, 127)),
+    "Int8Coarse": Precision("qint8", "coarse", dots.short_int8(8), (63, 127)),
 }
 
 
@@ -113,13 +130,24 @@ def smoothing(weights: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return factors * np.mean(_positive(sizes) / factors, 1, keepdims=True)
 
 
-def quantize_columns(weights: np.ndarray, peak: int | np.ndarray, parts: int = 0, rounds: bool = True) -> np.ndarray:
-    """Round weights in place to integers within ``peak``, and return each column's scale. With ``parts``, no part
-    of a column is longer than ``NORM``."""
-    scales = np.maximum(weights.max(1), -weights.min(1)) / peak
-    if parts:
-        cut = weights.reshape(len(weights), parts, -1, weights.shape[2])
-        scales = np.maximum(scales, np.sqrt(np.einsum("mpkn,mpkn->mpn", cut, cut).max(1)) / NORM)
+def safe_scales(weights: np.ndarray, parts: int, precision: Precision) -> np.ndarray | float:
+    """The least for each column under which no sum over one of its parts can overflow."""
+    cut = weights.reshape(len(weights), parts, -1, weights.shape[2])
+    if not precision.is_bytes:
+        return np.sqrt(np.einsum("mpkn,mpkn->mpn", cut, cut).max(1)) / NORM
+    if not (run := precision.arithmetic.run):
+        return 0.0
+    padded = np.pad(cut, [(0, 0), (0, 0), (0, -cut.shape[2] % (4 * run)), (0, 0)])
+    runs = padded.reshape(len(weights), -1, run, 2, 2, weights.shape[2])  # By word, half of a word, and term.
+    # Twice the total of one sign is the total of the sizes, plus or minus the plain total.
+    return (abs(runs).sum((2, 4)) + abs(runs.sum((2, 4)))).max((1, 2)) / (2 * precision.room)
+
+
+def quantize_columns(
+    weights: np.ndarray, peak: int | np.ndarray, least: np.ndarray | float = 0.0, rounds: bool = True
+) -> np.ndarray:
+    """Round weights in place to integers within ``peak``, and return each column's scale: ``least`` or more."""
+    scales = np.maximum(np.maximum(weights.max(1), -weights.min(1)) / peak, least)
     weights /= _positive(scales)[:, None]
     if rounds:
         np.rint(weights, out=weights)
