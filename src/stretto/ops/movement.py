@@ -52,7 +52,7 @@ def _view(node: Node, source: View, shape: Shape, output: int) -> View | None:
             return source.transpose(_permutation(node.attrs.get("perm"), rank))
         case "Expand":
             return source.broadcast(shape)
-        case "Slice" if (cuts := _node_cuts(node, Unifier(), node.input(0).dims)) is not None:
+        case "Slice" if (cuts := cuts_of(node, Unifier(), node.input(0).dims)) is not None:
             for axis, start, _, step in cuts:
                 if is_unknown(start):
                     return None
@@ -207,7 +207,7 @@ def _cuts(
         yield axis, first, count if isinstance(count, Expr) else max(count, 0), step
 
 
-def _node_cuts(node: Node, unifier: Unifier, x: Shape) -> list[tuple[int, Dim, Dim, int]] | None:
+def cuts_of(node: Node, unifier: Unifier, x: Shape) -> list[tuple[int, Dim, Dim, int]] | None:
     starts, ends = unifier.elements(node.input(1)), unifier.elements(node.input(2))
     if starts is None or ends is None:
         return None
@@ -216,7 +216,7 @@ def _node_cuts(node: Node, unifier: Unifier, x: Shape) -> list[tuple[int, Dim, D
 
 
 def _slice_shape(node: Node, unifier: Unifier, x: Shape, *_: Shape | None) -> Shape:
-    if (cuts := _node_cuts(node, unifier, x)) is None:
+    if (cuts := cuts_of(node, unifier, x)) is None:
         return unifier.unknowns(len(x))
     for axis, _start, count, _step in cuts:
         x = replaced(x, axis, count)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from stretto.graph import Dim, Node, Shape, Value, View
 from stretto.graph.dims import exact_quotient, is_nonnegative
-from stretto.ops.movement import is_view, view_of
+from stretto.ops.movement import is_view
 from stretto.ops.registry import FUSED
 from stretto.passes.editor import Editor, rewrites
 from stretto.passes.patterns import Pattern, call, match
-from stretto.passes.queries import RESHAPES, is_plain, is_sized, parameters, producer_of
+from stretto.passes.queries import RESHAPES, is_plain, is_sized, parameters, producer_of, view_through
 from stretto.passes.scores import scores_of, unscaled
 
 _LONGEST_TRACE = 12
@@ -116,7 +115,7 @@ def absorb_head_transpose(edit: Editor, node: Node) -> Value | None:
     if attention is None or attention.attrs["heads_last"] or not is_sized(node):
         return None
     steps = [node.output, node.input(0)] if reshape else [node.output]
-    view = _through(steps, View.dense(attention.output.dims, _HEADS_LAST))
+    view = view_through(steps, View.dense(attention.output.dims, _HEADS_LAST))
     if view is None or not view.same_addresses(View.dense(view.shape)):
         return None
     result = edit.clone(attention, attention.inputs, attrs=attention.attrs | {"heads_last": True})
@@ -165,16 +164,6 @@ def with_pitch(view: View, old: Dim, new: Dim, width: Dim, shift: Dim = 0) -> Vi
     return View(view.shape, tuple(strides), view.offset + shift) if is_nonnegative(width - 1 - reach) else None
 
 
-def _through(steps: Sequence[Value], view: View) -> View | None:
-    """Where a view of their source ends up after some view operators, given by their results, last first."""
-    for result in reversed(steps):
-        assert result.producer is not None
-        if (moved := view_of(result.producer, view, result.producer.outputs.index(result))) is None:
-            return None
-        view = moved
-    return view
-
-
 def _trace(edit: Editor, value: Value, leading: Shape, takes_scale: bool = False, transposed: bool = False) -> _Operand:
     """A matrix operand as a 4-D view with dense rows, over the earliest value that allows one."""
 
@@ -187,7 +176,7 @@ def _trace(edit: Editor, value: Value, leading: Shape, takes_scale: bool = False
     steps: list[Value] = []
     source, scale = value, 1.0
     for _ in range(_LONGEST_TRACE):
-        view = _through(steps, View.dense(source.dims))
+        view = view_through(steps, View.dense(source.dims))
         if view and (view := matrices(view)).strides[3] == 1 and all(map(is_nonnegative, view.strides)):
             best = _Operand(source, view, scale)
         if takes_scale and (scaled := unscaled(source)):

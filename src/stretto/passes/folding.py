@@ -28,7 +28,7 @@ def fold_constants(edit: Editor, node: Node) -> Sequence[Value] | None:
     arrays = {value: value.constant for value in node.reads if value.constant is not None}
     if not all(value.is_sized for value in node.outputs):
         infer_node(edit.graph, node)  # Earlier folding may have settled what the shape depends on.
-    if _reads_sizes(node) or len(arrays) < len(set(node.reads)) or not _is_pure(node):
+    if _reads_sizes(node) or len(arrays) < len(set(node.reads)) or not is_pure(node):
         return None
     counts = (math.prod(s for s in value.shape or () if isinstance(s, int)) for value in node.outputs)
     is_kernel = any(r.op in _CONVOLUTIONS and r.optional(1) is node.output for r in edit.readers(node.output))
@@ -55,7 +55,7 @@ def common_subexpressions() -> Rewrite:
     seen: dict[Hashable, Node] = {}
 
     def merge_equal_nodes(edit: Editor, node: Node) -> Sequence[Value] | None:
-        if not _is_pure(node):
+        if not is_pure(node):
             return None
         key = _signature(node)
         twin = seen.setdefault(key, node)
@@ -76,7 +76,7 @@ def _reads_sizes(node: Node) -> bool:
     return node.op == "Sizes"
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     """Whether equal inputs give equal results. A body, or a user's own operator, might be random."""
     return node.domain in ("", FUSED) and CAPTURES not in node.attrs and not node.op.startswith(_RANDOM)
 

@@ -6,8 +6,9 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from stretto.graph import Node, Shape, Value
+from stretto.graph import Node, Shape, Value, View
 from stretto.ops import ELEMENTWISE
+from stretto.ops.movement import view_of
 from stretto.ops.registry import find
 from stretto.ops.windows import window
 
@@ -28,6 +29,16 @@ def is_op(node: Node, ops: Container[str]) -> bool:
 def producer_of(value: Value, *ops: str) -> Node | None:
     """The node that computes a value, if it is one of these operators."""
     return value.producer if value.producer is not None and is_op(value.producer, ops) else None
+
+
+def view_through(steps: Sequence[Value], view: View) -> View | None:
+    """Where a view of their source ends up after some view operators, given by their results, last first."""
+    for result in reversed(steps):
+        assert result.producer is not None
+        if (moved := view_of(result.producer, view, result.producer.outputs.index(result))) is None:
+            return None
+        view = moved
+    return view
 
 
 def is_sized(node: Node) -> bool:
