@@ -15,7 +15,6 @@ from matplotlib import pyplot
 DOCS = Path(__file__).parents[1] / "docs"
 ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "ncnn": "ncnn", "stretto": "Stretto"}
 SETTINGS = {"one_thread": "One thread", "batch8": "Batch 8", "avx2": "AVX2"}
-TIERS = ("1e-3", "bf16", "int8")
 Results = dict[str, dict[str, dict]]
 
 
@@ -83,11 +82,16 @@ def levers_table(path: Path) -> str:
     return table(["Model", first, *(f"+ {lever}" for lever in later)], lines)
 
 
-def draw(suite: Path) -> None:
+def tiers_in(path: Path) -> list[str]:
+    return list(dict.fromkeys(row["tier"] for row in json.loads(path.read_text())))
+
+
+def draw(path: Path) -> None:
+    tiers = tiers_in(path)
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "stretto"})
-    figure, panels = pyplot.subplots(1, 1 + len(TIERS), figsize=(9, 3), sharex=True, sharey=True, layout="constrained")
-    for axes, tier in zip(panels, ("fp32", *TIERS)):
-        results = results_in(suite, tier)
+    figure, panels = pyplot.subplots(1, len(tiers), figsize=(9, 3), sharex=True, sharey=True, layout="constrained")
+    for axes, tier in zip(panels, tiers):
+        results = results_in(path, tier)
         bars = axes.barh(list(results), [rows["stretto"]["speedup"] for rows in results.values()], color="#3b6ea5")
         axes.bar_label(bars, fmt="%.1f×", padding=3)
         axes.axvline(1, color="#d9822b")
@@ -101,11 +105,11 @@ def draw(suite: Path) -> None:
 
 def main(folder: Path) -> None:
     """Tables whose results are not in the folder stay as they are."""
-    suite, others, lengths, levers = (folder / f"{name}.json" for name in ("suite", "others", "lengths", "levers"))
-    tables = {path.stem: race_table(results_in(path)) for path in (suite, others, lengths) if path.exists()}
-    if suite.exists():
-        tables |= {tier: tier_table(suite, tier) for tier in TIERS}
-        draw(suite)
+    *races, tiers, levers = (folder / f"{name}.json" for name in ("suite", "others", "lengths", "tiers", "levers"))
+    tables = {path.stem: race_table(results_in(path)) for path in [*races, tiers] if path.exists()}
+    if tiers.exists():
+        tables |= {tier: tier_table(tiers, tier) for tier in tiers_in(tiers)[1:]}
+        draw(tiers)
     if all((folder / f"{setting}.json").exists() for setting in SETTINGS):
         tables["settings"] = settings_table(folder)
     if levers.exists():

@@ -18,6 +18,7 @@ from stretto.tuning.catalog import SERIAL, Catalog
 from stretto.tuning.preparation import open_sizes, prepare
 
 ISAS = ("avx512", "avx2", "generic")
+OWN_ISAS = tuple(isa for isa in ISAS if host(isa).isa == isa)  # Those that this processor has.
 POISON = 0xFF  # As a float, this is a NaN, which spoils any result that reads it.
 
 

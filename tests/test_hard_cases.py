@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hard_cases import CASES, DEFAULT_TOLERANCE, ORACLE, TOLERANCE
 from onnx.reference import ReferenceEvaluator
+from routine_harness import OWN_ISAS
 from small_models import assert_close, onnxruntime_outputs
 
 import stretto
@@ -18,7 +19,7 @@ def expected_outputs(name):
     return onnxruntime_outputs(source, feed)
 
 
-@pytest.mark.parametrize("isa", ["avx512", "avx2", "generic"])
+@pytest.mark.parametrize("isa", OWN_ISAS)
 @pytest.mark.parametrize("way", ["load", "tune"])
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_oracle(name, way, isa):

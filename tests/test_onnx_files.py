@@ -113,7 +113,7 @@ def test_early_softmax_over_the_last_axis_stays_one_node(axis, count):
         (parse("z = Neg (x)"), "output 'y'"),
         (parse("y = Neg (x) y = Abs (x)"), "defined twice"),
         (parse("a = Neg (y) y = Add (x, a)"), "cycle"),
-        (parse("y = Neg (x)", opset=6), "opset 6"),
+        (parse("y = Neg (x)", opset=999), "opset 999"),
         (parse("y = Add (x)"), "wrong number of inputs"),
         (parse("y = Cast (x)"), "lacks the attribute 'to'"),
     ],

@@ -5,7 +5,7 @@ import operator_cases  # noqa: F401 (adds its cases)
 import pytest
 import quantized_cases  # noqa: F401
 from routine_cases import CASES, build
-from routine_harness import ISAS, candidates, catalog_of, run_alone, wide_reference
+from routine_harness import OWN_ISAS, candidates, catalog_of, run_alone, wide_reference
 
 from stretto import ops
 from stretto.routines.cpu.movement import Adapter
@@ -14,7 +14,7 @@ from stretto.routines.naive import Naive
 from stretto.routines.routine import ROUTINES
 
 # Open sizes take other paths through a kernel, and those do not depend on the instruction set.
-SETTINGS = [*((isa, False) for isa in ISAS), (ISAS[0], True)]
+SETTINGS = [*((isa, False) for isa in OWN_ISAS), (OWN_ISAS[0], True)]
 
 
 def offers_of(catalog):
@@ -37,7 +37,7 @@ def test_every_candidate_matches_the_reference(name, isa, is_open):
                 np.testing.assert_allclose(results[value], expected, tolerance, tolerance * scale, err_msg=label)
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", OWN_ISAS)
 @pytest.mark.parametrize("is_open", [False, True])
 @pytest.mark.parametrize("layouts", [(FIRST, LAST), (LAST, FIRST)])
 def test_adapters_keep_every_element(layouts, is_open, isa):
@@ -53,7 +53,7 @@ def test_the_cases_reach_every_registered_routine():
         offer.routine
         for name in CASES
         for is_open in (False, True)
-        for offer in offers_of(catalog_of(*build(name, is_open), ISAS[0]))
+        for offer in offers_of(catalog_of(*build(name, is_open), OWN_ISAS[0]))
     }
     missing = {routine.name for routine in ROUTINES if routine not in reached and not routine.is_narrow()}
     assert missing == {"control", "random"}  # test_control.py covers the one, and test_operators.py the other.
