@@ -1,0 +1,1 @@
+"""NNVM's JSON, and MXNet's checkpoints."""
