@@ -66,7 +66,6 @@ def onnxruntime_outputs(model, feed):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.add_session_config_entry("session.x64quantprecision", "1")  # Else its bytes saturate without VNNI.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     dense = {name: np.array(array, order="C") for name, array in feed.items()}
     return dict(zip([output.name for output in model.graph.output], session.run(None, dense)))

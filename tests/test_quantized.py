@@ -152,7 +152,8 @@ def test_operators_of_onnx_runtimes_quantizer():
 
     a, b = ((g.feed(integers(g, "uint8", 2, 12, 6, 8)), *grid(*pair)) for pair in ((0.0213, 120), (0.0171, 99)))
     rows, out = (g.feed(integers(g, "uint8", 9, 40)), *grid(0.0117, 131)), grid(0.0377, 117)
-    w = fixed(g, "int8", 40, 40), g.const(g.rng.uniform(1e-3, 2e-3, 40)), g.const(np.zeros(40), np.int8)
+    halved = g.const(integers(g, "int8", 40, 40) // 2, np.int8)  # Without VNNI, the oracle saturates on larger ones.
+    w = halved, g.const(g.rng.uniform(2e-3, 4e-3, 40)), g.const(np.zeros(40), np.int8)
     whole = [
         *(op(name, *a, *b, *out) for name in ("QLinearAdd", "QLinearMul")),
         op("QLinearSigmoid", *a, *out),
