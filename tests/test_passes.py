@@ -157,7 +157,7 @@ class TestLowering:
         assert steps(g, g.Gemm(g.input(2, 8), g.weight(5, 8), g.weight(5), transB=1, alpha=2.0, beta=0.5)) == "Linear"
 
     def test_gemm_without(self, g):
-        assert steps(g, g.Gemm(g.input(8, 2), g.input(8, 5), g.input(5), transA=1)) == "Transpose MatMul[Add]"
+        assert steps(g, g.Gemm(g.input(8, 2), g.input(8, 5), g.input(5), transA=1)) == "Contraction[Add]"
 
     def test_global_pools(self, g):
         x = g.input(1, 3, 4, 5)

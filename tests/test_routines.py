@@ -1,7 +1,8 @@
 """Every candidate of every registered routine, losers too, against a float64 reference."""
 
+import contraction_cases  # noqa: F401 (adds its cases)
 import numpy as np
-import operator_cases  # noqa: F401 (adds its cases)
+import operator_cases  # noqa: F401
 import pytest
 import quantized_cases  # noqa: F401
 from routine_cases import CASES, build

@@ -2,6 +2,7 @@
 
 from stretto.ops import (
     classical,
+    contraction,
     control,
     convolution,
     creation,
@@ -9,6 +10,7 @@ from stretto.ops import (
     elementwise,
     frames,
     fused,
+    gradients,
     indexing,
     linear,
     movement,
@@ -33,6 +35,7 @@ from stretto.ops.evaluation import evaluate, run_reference, trace_reference
 __all__ = [
     "ELEMENTWISE",
     "classical",
+    "contraction",
     "control",
     "convolution",
     "creation",
@@ -41,6 +44,7 @@ __all__ = [
     "evaluate",
     "frames",
     "fused",
+    "gradients",
     "indexing",
     "linear",
     "movement",

@@ -17,6 +17,7 @@ from stretto.ops.registry import FUSED
 from stretto.passes.editor import Editor, Rewrite
 from stretto.passes.inference import infer_node
 
+MIRROR = "_mirror"  # In the name of a node that repeats another on purpose, to save memory. ONNX files keep it.
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")  # Their fast routines need constant weights, whatever those cost.
 _FREE_ELEMENTS = 1 << 18  # A constant may grow to this size by folding; beyond it, only to that of its inputs.
@@ -70,10 +71,9 @@ def common_subexpressions() -> Rewrite:
 
 
 def _reads_sizes(node: Node) -> bool:
-    if node.op == "Strided":
-        view = node.attrs["view"]
-        return any(map(symbols_of, (*view.shape, *view.strides, view.offset)))
-    return node.op == "Sizes"
+    views = [node.attrs["view"]] if node.op == "Strided" else [factor.view for factor in node.attrs.get("factors", ())]
+    sizes = (size for view in views for size in (*view.shape, *view.strides, view.offset))
+    return node.op == "Sizes" or any(map(symbols_of, sizes))
 
 
 def is_pure(node: Node) -> bool:
@@ -84,7 +84,7 @@ def is_pure(node: Node) -> bool:
 def _signature(node: Node) -> Hashable:
     inputs = tuple(_identity(value) for value in (*node.inputs, *node.extras))
     attrs = tuple((name, _frozen(attr)) for name, attr in sorted(node.attrs.items()))
-    return node.domain, node.op, node.opset, inputs, attrs, node.epilogue, len(node.outputs)
+    return node.domain, node.op, node.opset, inputs, attrs, node.epilogue, len(node.outputs), MIRROR in node.name
 
 
 def _identity(value: Value | None) -> Hashable:

@@ -10,6 +10,8 @@ from stretto.graph.verify import verify
 from stretto.passes import (
     affine,
     attention,
+    contractions,
+    convolutions,
     einsum,
     elementwise,
     folding,
@@ -37,6 +39,7 @@ _TIDY = (
     sequences.pick_item,
     sequences.concat_items,
     simplify.drop_identity,
+    simplify.drop_stop_gradient,
     simplify.drop_dropout,
     simplify.drop_cast,
     simplify.drop_neutral_operand,
@@ -110,6 +113,8 @@ def optimize_graph(graph: Graph, shapes: Mapping[str, tuple[int, ...]] | None = 
     run("saving arithmetic", *_TIDY, *_SAVE_ARITHMETIC)
     run("moving means", *_TIDY, merging.average_before_widening, merging.merge_convolutions)
     run("splitting convolutions", *_TIDY, upsampling.convolve_before_upsampling, upsampling.spread_cells)
+    run("restating convolutions", *_TIDY, convolutions.separate_bias, convolutions.convolve_instead)
+    run("contracting", *_TIDY, contractions.contract_windows, contractions.absorb_transposes)
     run("suiting the routines", *_TIDY, lowering.lift_to_two_dimensions, indexing.split_reduction)
     run("merging projections", *_TIDY, attention.merge_projections, folding.common_subexpressions())
     if is_quantized:

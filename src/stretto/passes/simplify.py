@@ -20,6 +20,11 @@ def drop_identity(edit: Editor, node: Node) -> Value | None:
     return None if edit.is_output(node.output) and has_own_name else source
 
 
+@rewrites("StopGradient")
+def drop_stop_gradient(edit: Editor, node: Node) -> Value:
+    return node.input(0)
+
+
 @rewrites("Dropout")
 def drop_dropout(edit: Editor, node: Node) -> list[Value] | None:
     mode = node.optional(2)

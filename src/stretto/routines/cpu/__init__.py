@@ -10,6 +10,7 @@ from stretto.routines.cpu import (  # noqa: F401
     gather,
     gemm,
     grid_sample,
+    lanewise,
     matmul,
     movement,
     narrow_attention,
@@ -17,6 +18,7 @@ from stretto.routines.cpu import (  # noqa: F401
     narrow_stem,
     narrow_winograd,
     normalization,
+    packed,
     pad,
     pooling,
     quantized,
@@ -25,5 +27,6 @@ from stretto.routines.cpu import (  # noqa: F401
     resize,
     stem,
     top_k,
+    winners,
     winograd,
 )

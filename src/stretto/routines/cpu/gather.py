@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from stretto.codegen.control import finish, loop, vectors, when
 from stretto.codegen.memory import Array, Pointer
 from stretto.codegen.values import Index, minimum, where
-from stretto.graph import View
+from stretto.graph import Node, Value, View
 from stretto.graph.dims import ceil_div, product
 from stretto.ops.unifier import replaced
 from stretto.routines.cpu.functions import ANY_TYPE, NATIVE_TYPES, computable
 from stretto.routines.cpu.rows import copy_row, is_inside
-from stretto.routines.cpu.strided import TASK_ELEMENTS, Runs, merge_axes
+from stretto.routines.cpu.strided import TASK_ELEMENTS, Runs, fill_row, merge_axes
 from stretto.routines.forward import Forward, Kernel
 from stretto.routines.layout import FIRST, byte_count
 from stretto.routines.routine import Params, Recipe, Routine, register
@@ -31,7 +31,7 @@ class Indexing(Routine):
 
     def init(self, params: Params) -> None:
         super().init(params)
-        self.declare(self.layer.reads, FIRST)
+        self.declare([*self.layers[0].reads[:1], *self.layer.reads[1:]], FIRST)
         data, indices = (View.dense(self.layer.input(number).dims) for number in (0, 1))
         axis, rank = self.layer.attrs.get("axis", 0) % len(data.shape), len(indices.shape)
         if self.layer.op == "Gather":
@@ -92,11 +92,20 @@ class Gather(Indexing):
 
 @register
 class Scatter(Indexing):
-    """One task applies all the updates in order, so that repeated indices always give the same result."""
+    """One task applies all the updates in order, so that repeated indices always give the same result.
+
+    It can take in the layer that fills its data with one number."""
 
     name = "scatter"
     ops = ("ScatterElements", "ScatterND")
     takes_empty = True
+
+    @classmethod
+    def covers(cls, layer: Node, only_reader: Mapping[Value, Node]) -> Iterable[Sequence[Node]]:
+        yield (layer,)
+        fill = layer.input(0).producer
+        if fill and fill.op == "Expand" and fill.input(0).shape == () and fill.output not in layer.reads[1:]:
+            yield fill, layer
 
     def params_recipe(self) -> Recipe | None:
         known = ("none",) if self.layer.output.dtype == "bool" else ("none", "add", "mul", "max", "min")
@@ -108,15 +117,18 @@ class Scatter(Indexing):
 
     def init(self, params: Params) -> None:
         super().init(params)
-        self.overwrites = [x for x in self.layer.reads[:1] if x not in self.layer.reads[1:]]
+        self.overwrites = [x for x in self.layer.reads[:1] if x in self.reads and x not in self.layer.reads[1:]]
 
     def compile(self, forward: Forward) -> None:
         (x, _, updates), y, reduction = self.layer.reads, self.layer.output, self.layer.attrs["reduction"]
         with forward.kernel("copy", ceil_div(product(y.dims), TASK_ELEMENTS)) as kernel:
             first = kernel.task * TASK_ELEMENTS
-            source, target = kernel.read(x).data + first, kernel.write(y).data + first
-            with when(source.word().differs(target.word())):
-                copy_row(source, target, minimum(kernel.size(product(y.dims)) - first, TASK_ELEMENTS))
+            target, count = kernel.write(y).data + first, minimum(kernel.size(product(y.dims)) - first, TASK_ELEMENTS)
+            if len(self.layers) > 1:
+                fill_row(target, kernel.read(self.layers[0].input(0)).data[0], count)
+            else:
+                with when((source := kernel.read(x).data + first).word().differs(target.word())):
+                    copy_row(source, target, count)
         with forward.kernel(self.name, 1, self.failure()) as kernel:
             rows, result, width = kernel.read(updates).data, kernel.write(y), kernel.size(self.width)
             lanes = 1 if self.width == 1 else self.cpu.lanes
