@@ -14,11 +14,12 @@ from stretto.codegen import math as vector_math
 from stretto.codegen.control import arguments, either, finish, loop, tiles, vectors
 from stretto.codegen.cpu import host
 from stretto.codegen.function import Function
-from stretto.codegen.llvm import Linked, assembly, compile_function
+from stretto.codegen.llvm import assembly, compile_function
 from stretto.codegen.memory import Pointer, Variable
 from stretto.codegen.values import constant
 from stretto.routines.forward import Forward
 from stretto.routines.routine import Machine
+from stretto.runtime.linker import Linked
 from stretto.tuning.catalog import Catalog
 from stretto.tuning.placement import Placement
 from stretto.tuning.preparation import prepare
@@ -28,9 +29,9 @@ def run(body, *args, isa=None):
     function = Function(host(isa), len(args))
     with function.writing():
         body(*arguments())
-    code = Linked(compile_function(function))
+    code = Linked([compile_function(function)])
     words = [arg.ctypes.data if isinstance(arg, np.ndarray) else arg for arg in args]
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(args))(code.address)(*words)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(args))(*code.addresses)(*words)
 
 
 @pytest.mark.parametrize("extent", [0, 1, 6, 7, 8, 25])

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import xxhash
 
-from stretto.codegen.cpu import host
 from stretto.errors import PlanError, StrettoError
 from stretto.files import atomic_path
 from stretto.options import Options
 from stretto.plan import Plan
 from stretto.runtime import cache
+from stretto.runtime.basics import known_host
 
 
 def folder() -> Path:
@@ -47,5 +47,5 @@ def find_plan(digest: str, options: Options) -> Plan | None:
 
 
 def _stem(digest: str, options: Options) -> str:
-    cpu = host(options.isa)
+    cpu = known_host(options.isa)
     return f"{digest}-{xxhash.xxh32_hexdigest(f'{cpu.model}/{cpu.isa}'.encode())}"

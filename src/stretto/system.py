@@ -3,25 +3,60 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import mmap
 import os
+import threading
 import time
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 HUGE_PAGE = 2 << 20
 MONOTONIC_CLOCK = time.CLOCK_MONOTONIC
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "flags", "CPU implementer", "CPU part", "Features")
+
+fork_lock = threading.RLock()
+"""A fork waits for it. It is held during work that a child could not finish: late imports, and calls to LLVM."""
+os.register_at_fork(before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=fork_lock.release)
+_thread_locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
+_c_library = ctypes.CDLL(None, use_errno=True)
 
 
 def usable_cores() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+    for folder in _cpu_cgroups():
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # No limit is "max" in version 2, and -1 in version 1.
+                quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
+
+
+def _cpu_cgroups() -> list[Path]:
+    """The process's groups and all those above them. A container may see its own group at the top."""
+    folders = []
+    with suppress(OSError):
+        for _, controllers, path in (line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()):
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                folders += [CGROUPS / ("cpu" if controllers else "") / level for level in (group, *group.parents)]
+    return folders
+
+
+def processor_identity() -> object:
+    """Differs between any two processors that need different code. NumPy asks the processor itself, or its emulator."""
+    fields = []
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        fields = [line for line in itertools.takewhile(str.strip, file) if line.startswith(PROCESSOR_FIELDS)]
+    return fields, __cpu_features__, sorted(cache_sizes().items())
 
 
 def cache_sizes() -> dict[int, int]:
@@ -41,6 +76,16 @@ def allocate(size: int) -> np.ndarray:
         _prefer_huge_pages(pages)
     block = np.frombuffer(pages, np.uint8)
     return block[-block.ctypes.data % alignment :][:size]
+
+
+def executable_copy(code: bytes | bytearray) -> np.ndarray:
+    """In pages of its own, which are never writable and executable at once."""
+    pages = np.frombuffer(mmap.mmap(-1, len(code) + 1, flags=mmap.MAP_PRIVATE), np.uint8)
+    pages[:-1] = np.frombuffer(code, np.uint8)
+    address, size = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages))
+    if _c_library.mprotect(address, size, mmap.PROT_READ | mmap.PROT_EXEC):
+        raise OSError(ctypes.get_errno(), "the system does not let this process run generated code")
+    return pages
 
 
 def map_file(path: Path) -> np.ndarray:
@@ -66,6 +111,20 @@ def after_fork(callback: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=callback)
 
 
+def thread_lock() -> threading.Lock:
+    """A lock that is free after a fork, since the thread that held it does not exist in the child."""
+    _thread_locks.add(lock := threading.Lock())
+    return lock
+
+
+def _free_thread_locks() -> None:
+    for lock in _thread_locks:
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+after_fork(_free_thread_locks)
+
+
 def new_lock() -> int:
     """A held lock on which native code can sleep, with ``PyThread_acquire_lock``; it needs no GIL."""
     lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
@@ -73,12 +132,6 @@ def new_lock() -> int:
     return lock
 
 
-def native_services() -> dict[str, int]:
-    """Addresses of the functions that the generated driver calls."""
-    libraries = {
-        "clock_gettime": ctypes.CDLL(None),
-        "sched_yield": ctypes.CDLL(None),
-        "PyThread_acquire_lock": ctypes.pythonapi,
-        "PyThread_release_lock": ctypes.pythonapi,
-    }
-    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name, library in libraries.items()}
+def function_address(name: str) -> int:
+    """Of a function of the C library or the interpreter, for generated code to call."""
+    return ctypes.cast(_c_library[name], ctypes.c_void_p).value or 0

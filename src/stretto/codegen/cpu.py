@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-import llvmlite.binding as llvm
-
 from stretto import system
 from stretto.errors import OptionError
 
@@ -75,14 +73,14 @@ def host(isa: str | None = None) -> Cpu:
     names = [candidate.name for candidate in INSTRUCTION_SETS]
     if isa is not None and isa not in names:
         raise OptionError(f"isa must be one of {', '.join(names)}, not {isa!r}")
-    present = llvm.get_host_cpu_features()
+    with system.fork_lock:
+        import llvmlite.binding as llvm  # A cached load does without it.
+
+        present, triple, model = llvm.get_host_cpu_features(), llvm.get_process_triple(), llvm.get_host_cpu_name()
     allowed = INSTRUCTION_SETS[names.index(isa or names[0]) :]
     best = next(candidate for candidate in allowed if all(present.get(feature) for feature in candidate.needs))
     enabled = {name: on and not name.startswith(best.hides) for name, on in present.items()}
     # Enabling a feature enables those that it builds on, so the disabled ones come last.
     features = ",".join(sorted(("+" if on else "-") + name for name, on in enabled.items()))
     caches = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20} | system.cache_sizes()
-    return Cpu(
-        best.name, best.lanes, best.registers, llvm.get_process_triple(), llvm.get_host_cpu_name(), features,
-        caches[1], caches[2], caches[3],
-    )  # fmt: skip
+    return Cpu(best.name, best.lanes, best.registers, triple, model, features, caches[1], caches[2], caches[3])

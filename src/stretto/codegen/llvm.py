@@ -1,24 +1,21 @@
-"""From a function to machine code, and from machine code to an address."""
+"""From a function to machine code."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import threading
 from collections import OrderedDict
-from collections.abc import Mapping
 
 import llvmlite.binding as llvm
 import xxhash
 
+from stretto import system
 from stretto.codegen.cpu import Cpu
 from stretto.codegen.function import Function
 
 REMEMBERED_FUNCTIONS = 4096
 
-_lock = threading.RLock()  # LLVM's context and target machines are shared.
+_lock = system.fork_lock  # LLVM's context and target machines are shared.
 _compiled: OrderedDict[tuple[Cpu, bytes], bytes] = OrderedDict()
-_library_numbers = itertools.count()
 
 
 def compile_function(function: Function) -> bytes:
@@ -35,18 +32,6 @@ def compile_function(function: Function) -> bytes:
 def assembly(function: Function) -> str:
     with _lock:
         return _machine(function.cpu).emit_assembly(_optimized(function.text, function.cpu))
-
-
-class Linked:
-    """An object file in executable memory, for as long as this object lives."""
-
-    def __init__(self, code: bytes, imports: Mapping[str, int] | None = None) -> None:
-        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("entry")
-        for name, address in (imports or {}).items():
-            library.import_symbol(name, address)
-        with _lock:
-            self._tracker = library.link(_linker(), f"library{next(_library_numbers)}")
-        self.address: int = self._tracker["entry"]
 
 
 def _optimized(text: str, cpu: Cpu) -> llvm.ModuleRef:
@@ -74,9 +59,3 @@ def _machine(cpu: Cpu) -> llvm.TargetMachine:
     _initialize()
     target = llvm.Target.from_triple(cpu.triple)
     return target.create_target_machine(cpu.model, cpu.features, opt=2, reloc="pic", codemodel="small")
-
-
-@functools.cache
-def _linker() -> llvm.LLJIT:
-    _initialize()
-    return llvm.create_lljit_compiler()

@@ -12,9 +12,9 @@ import numpy as np
 
 from stretto import system
 from stretto.codegen.cpu import LINE
-from stretto.codegen.llvm import Linked
 from stretto.errors import InputError
 from stretto.runtime.abi import LINE_WORDS, Context, Job, StageRow
+from stretto.runtime.linker import Linked
 from stretto.runtime.pool import shared_pool
 from stretto.runtime.program import Program
 from stretto.runtime.recycler import LEAST_BYTES, Recycler
@@ -34,7 +34,7 @@ class Executable:
 
     def __init__(self, program: Program, threads: int) -> None:
         self.program, self.threads = program, threads
-        self.code = [Linked(code) for code in program.code]
+        self.code, self.pool = Linked(program.code), shared_pool()
         self.idle_frames: list[Frame] = []
 
     def run(
@@ -58,7 +58,7 @@ class Frame:
 
     def __init__(self, executable: Executable, arena: np.ndarray | None = None) -> None:
         self._program = program = executable.program
-        self._code, self._most_threads, self._pool = executable.code, executable.threads, shared_pool()
+        self._code, self._most_threads, self._pool = executable.code, executable.threads, executable.pool
         stages, threads = program.stages, executable.threads
         self._first_output = 1 + len(program.inputs)
         self._first_slot = self._first_output + len(program.outputs)
@@ -71,7 +71,7 @@ class Frame:
         self._stages = _words(len(stages), StageRow.WORDS)
         starts = itertools.accumulate((len(stage.operands) for stage in stages), initial=0)
         for row, stage, start in zip(self._stages, stages, starts):
-            row[StageRow.FUNCTION] = self._code[stage.function].address if isinstance(stage.function, int) else 0
+            row[StageRow.FUNCTION] = self._code.addresses[stage.function] if isinstance(stage.function, int) else 0
             row[StageRow.OBJECT] = self._operands.ctypes.data + 16 * start
         self._roots = (ctypes.c_int64 * (self._first_slot + len(program.slots)))(program.weights.ctypes.data)
         self._contexts = _words(threads, Context.WORDS)
@@ -175,7 +175,7 @@ class Frame:
         self._symbols = np.array(self.sizes, np.int64)
         self._contexts[:, Context.SYMBOLS] = self._symbols.ctypes.data
         if program.size_code is not None:
-            compute = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._code[program.size_code].address)
+            compute = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._code.addresses[program.size_code])
             compute(self._symbols.ctypes.data, numbers.ctypes.data)
         values = numbers.tolist()
         if any(values[i] for i in program.zero) or any(values[i] < 0 for i in program.nonnegative):

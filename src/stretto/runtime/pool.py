@@ -9,12 +9,13 @@ import threading
 import numpy as np
 
 from stretto import system
-from stretto.codegen.cpu import host
-from stretto.codegen.llvm import Linked, compile_function
 from stretto.runtime.abi import LINE_WORDS, Pool
-from stretto.runtime.driver import driver
+from stretto.runtime.basics import driver_code
+from stretto.runtime.linker import Linked
 
 MAX_THREADS = 1024
+
+_lock = system.thread_lock()
 
 
 class ThreadPool:
@@ -23,8 +24,8 @@ class ThreadPool:
     threads: int
 
     def __init__(self) -> None:
-        self._code = Linked(compile_function(driver(host("generic"))), system.native_services())
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._code.address)
+        self._code = Linked([driver_code()])
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(*self._code.addresses)
         self._words = system.allocate(8 * (Pool.WORKERS + MAX_THREADS * LINE_WORDS)).view(np.int64)
         self.address = self._words.ctypes.data
         self._empty()
@@ -32,7 +33,7 @@ class ThreadPool:
 
     def grow(self, threads: int) -> None:
         """Make that many threads available, the caller's included."""
-        with self._lock:
+        with _lock:
             for thread in range(self.threads, threads):
                 self._words[Pool.WORKERS + thread * LINE_WORDS + 1] = system.new_lock()
                 threading.Thread(target=self._serve, args=(thread,), name=f"stretto-{thread}", daemon=True).start()
@@ -42,8 +43,12 @@ class ThreadPool:
         self.run(self.address, None, thread)
 
     def _empty(self) -> None:
-        self._words[:] = 0
-        self._lock, self.threads = threading.Lock(), 1
+        self._words[:], self.threads = 0, 1
 
 
-shared_pool = functools.cache(ThreadPool)
+def shared_pool() -> ThreadPool:
+    with _lock:
+        return _only_pool()
+
+
+_only_pool = functools.cache(ThreadPool)
