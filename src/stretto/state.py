@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from stretto import system
 from stretto.errors import InputError, OptionError, StrettoError
 from stretto.runtime.program import Program
 from stretto.signature import TensorInfo, format_shape
@@ -30,7 +30,7 @@ class State:
         if len(set(links.values())) < len(links):
             raise OptionError("state links two outputs to one input")
         self._kept: Arrays = {}
-        self._lock = threading.Lock()
+        self._lock = system.thread_lock()
 
     def advance(self, run: Callable[[Mapping[str, Any]], Arrays], feed: Mapping[str, Any]) -> Arrays:
         """Run on the feed and the state. A call that fails leaves the state as it was."""

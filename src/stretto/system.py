@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import math
 import mmap
@@ -11,12 +12,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+T = TypeVar("T")
 HUGE_PAGE = 2 << 20
 MONOTONIC_CLOCK = time.CLOCK_MONOTONIC
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -123,6 +126,13 @@ def _free_thread_locks() -> None:
 
 
 after_fork(_free_thread_locks)
+
+
+def cached_property(function: Callable[[Any], T]) -> functools.cached_property[T]:
+    """Without Python 3.11's lock, which all instances share, and which a fork would leave held."""
+    descriptor = functools.cached_property(function)
+    vars(descriptor)["lock"] = nullcontext()
+    return descriptor
 
 
 def new_lock() -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stretto import system
 from stretto.codegen.cpu import host
 from stretto.errors import InputError
 from stretto.formats.samples import load_samples
@@ -110,20 +110,20 @@ class Profiler:
         vars(self).pop("_traces", None)
         vars(self).pop("_bench", None)
 
-    @functools.cached_property
+    @system.cached_property
     def _traces(self) -> list[Trace]:
         return [Trace(trace_graph(self.graph, *sample), sample.sizes) for sample, *_ in self.groups]
 
-    @functools.cached_property
+    @system.cached_property
     def _weight_bytes(self) -> int:
         constants = {value: value.constant for layer in self.graph.nodes for value in layer.reads}
         return sum(array.nbytes for array in constants.values() if array is not None)
 
-    @functools.cached_property
+    @system.cached_property
     def _bench(self) -> Bench:
         return Bench(self.machine, self._weight_bytes, self._traces)
 
-    @functools.cached_property
+    @system.cached_property
     def _machine_key(self) -> Hashable:
         cpu = self.machine.cpu
         totals = [self._weight_bytes // share for share in (1, 2, 4)]

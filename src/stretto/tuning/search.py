@@ -11,12 +11,13 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, reduce
+from functools import cache, reduce
 from math import inf
 from operator import and_, or_
 from typing import Any, NamedTuple, TypeAlias
 
 from stretto.errors import PlanError
+from stretto.system import cached_property
 
 Pair: TypeAlias = tuple[Hashable, Hashable]
 ConversionCost: TypeAlias = Callable[[Any, Any, Any], float]
