@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from small_models import assert_right, classifier, normal, save
+from small_models import assert_right, chain, classifier, normal, save
 
 import stretto
 from stretto.runtime import cache
@@ -13,6 +13,7 @@ FEED = {"image": normal(1, 3, 8, 8)}
 
 @pytest.fixture(autouse=True)
 def entries(tmp_path, monkeypatch):
+    stretto.load(chain(1))  # A process keeps two more entries in the first cache that it uses.
     monkeypatch.setenv("STRETTO_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache" / "entries"
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from stretto import system
-from stretto.codegen.cpu import host
 from stretto.errors import OptionError
 from stretto.metrics import METRICS, Metric
 from stretto.routines.descriptor import Restriction
+from stretto.runtime.basics import known_host
 from stretto.runtime.pool import MAX_THREADS
 
 FLOAT32_ERROR = 1e-4
@@ -47,7 +47,8 @@ class Options:
             raise OptionError(f"metric must be a function or one of {', '.join(METRICS)}, not {self.metric!r}")
         if self.metric is not None and self.tolerance is None:
             raise OptionError("a metric needs a tolerance")
-        host(self.isa)
+        if self.isa is not None:
+            known_host(self.isa)
         Restriction(self.routines or ())
         object.__setattr__(self, "routines", tuple(self.routines or ()))
 

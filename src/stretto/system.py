@@ -142,6 +142,11 @@ def new_lock() -> int:
     return lock
 
 
+def auxiliary_word(key: int) -> int:
+    """What the kernel told this process about itself or the processor when it started."""
+    return ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(function_address("getauxval"))(key)
+
+
 def function_address(name: str) -> int:
     """Of a function of the C library or the interpreter, for generated code to call."""
     return ctypes.cast(_c_library[name], ctypes.c_void_p).value or 0
