@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from stretto import ops
 from stretto.errors import InputError, ModelError
 from stretto.formats.onnx_reader import read_onnx
-from stretto.graph import Graph, Node, Value, View, dims
+from stretto.graph import Node, Value, View, dims
 from stretto.graph.verify import verify
 from stretto.ops.inference import infer_graph
 from stretto.ops.movement import is_view, view_of
@@ -272,10 +272,3 @@ def test_equal_symbols_become_the_earliest():
     graph = inferred(onnx.parser.parse_model(header + "{ r = Relu (b) y = Add (r, a) }"))
     assert [node.output.shape for node in graph.nodes] == [(dims.symbol("n"),)] * 2
     assert guards_hold(graph, {"n": 2, "m": 2}) and not guards_hold(graph, {"n": 2, "m": 1})
-
-
-def test_inputs_are_inferred_from_outputs():
-    x, w, y = Value("x", np.dtype("f")), Value("w", constant=np.ones((3, 5), "f")), Value("y", shape=(2, 5))
-    product = Node("MatMul", [x, w], [Value("product")])
-    infer_graph(Graph([x], [y], [product, Node("Relu", [product.output], [y])]))
-    assert x.shape == (2, 3)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from routine_cases import Builder
 
 import stretto
+from stretto.graph.lifetimes import Lifetime, assign_slots
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import register, unregister
-from stretto.runtime.arena import Lifetime, assign_slots
 
 
 @settings(derandomize=True, database=None)

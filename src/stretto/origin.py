@@ -48,7 +48,9 @@ class Origin:
         from stretto.formats.onnx_source import load_source
 
         if isinstance(self.source, Graph):
-            return self.source
+            from stretto.passes.runnable import runnable
+
+            return runnable(self.source)
         fetch = self._hub.fetch_beside if self._hub else None
         return read_onnx(load_source(self.source, self.edits, fetch))
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from stretto.errors import InputError, ModelError
 from stretto.graph.core import Graph, Node, Value
@@ -45,6 +45,11 @@ def entries_of(vertex: Vertex) -> list[Value]:
     return vertex.outputs if isinstance(vertex, Node) else [vertex]
 
 
+def note_of(vertex: Vertex, key: str) -> Any:
+    """MXNet spells the user's attributes ``__key__``."""
+    return vertex.notes.get(key, vertex.notes.get(f"__{key}__"))
+
+
 def predecessors(vertex: Vertex) -> list[Vertex]:
     return [*map(vertex_of, vertex.reads), *vertex.control_deps] if isinstance(vertex, Node) else []
 
@@ -59,6 +64,15 @@ def value_named(graph: Graph) -> Callable[[Value | str], Value]:
         return table[name]
 
     return find
+
+
+def listed(graph: Graph, key: str, count: int) -> Sequence[Any]:
+    """A graph attribute that has an item for each of so many nodes or entries."""
+    if key not in graph.attrs:
+        raise InputError(f"the graph has no attribute {key!r}; it has {', '.join(map(repr, graph.attrs)) or 'none'}")
+    if not isinstance(items := graph.attrs[key], list | tuple) or len(items) != count:
+        raise InputError(f"the graph attribute {key!r} must be a list of {count} items")
+    return items
 
 
 class IndexedGraph:

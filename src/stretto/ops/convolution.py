@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from stretto.graph import Node, Shape
 from stretto.ops.movement import pad
 from stretto.ops.registry import Array, operator
-from stretto.ops.unifier import Unifier
+from stretto.ops.unifier import Unifier, of_rank, rank_of
 from stretto.ops.windows import gather_taps, resolve, spread_sizes, window_counts
 
 
@@ -22,11 +23,17 @@ def conv_shape(node: Node, unifier: Unifier, x: Shape, w: Shape, bias: Shape | N
     return (x[0], w[0], *window_counts(node, unifier, window, x[2:]))
 
 
+def _conv_ranks(node: Node) -> list[Any]:
+    kernel = node.attrs.get("kernel_shape")
+    image = of_rank(len(kernel) + 2 if kernel else rank_of(*node.inputs[:2], node.output))
+    return [image, image, of_rank(1)]
+
+
 def _with_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
 
 
-@operator("Conv", conv_shape)
+@operator("Conv", conv_shape, backward=_conv_ranks)
 def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, node: Node) -> Array:
     taps = gather_taps(node, resolve(node, x.shape, w.shape), x)
     counts, depth = taps[0].shape[2:], math.prod(w.shape[1:])
@@ -47,7 +54,7 @@ def _conv_transpose_shape(node: Node, unifier: Unifier, x: Shape, w: Shape, bias
     return (x[0], channels, *sizes)
 
 
-@operator("ConvTranspose", _conv_transpose_shape)
+@operator("ConvTranspose", _conv_transpose_shape, backward=_conv_ranks)
 def conv_transpose(x: Array, w: Array, bias: Array | None = None, *, group: int, node: Node) -> Array:
     window, sizes, channels = resolve(node, x.shape, w.shape), x.shape[2:], w.shape[1] * group
     columns = x.reshape(len(x), group, len(w) // group, math.prod(sizes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
@@ -16,15 +17,18 @@ from stretto.ops.evaluation import evaluate
 from stretto.ops.registry import OPERATORS, Array, Reference, TypeRule, first_type, fixed_type, operator
 from stretto.ops.schemas import numpy_type
 from stretto.ops.strings import cast_text
-from stretto.ops.unifier import broadcast_shape, same_shape
+from stretto.ops.unifier import broadcast_shape, keeps_rank, of_rank, rank_of, same_shape
 
 
 def _like_output(node: Node) -> list[Any]:
-    return [node.output.shape] * (1 if node.op in ("Clip", "PRelu") else len(node.inputs))
+    """An operand of unknown rank is taken not to be broadcast. A constant may well be, so it tells nothing."""
+    rank = rank_of(node.output, *(value for value in node.reads if value.constant is None and value.shape))
+    operands = node.reads[:1] if node.op in ("Clip", "PRelu") else node.reads
+    return [of_rank(rank) if value.shape is None else None for value in operands]
 
 
 def elementwise(op: str, dtype: TypeRule = first_type, **traits: Any) -> Callable[[Reference], Reference]:
-    return operator(op, broadcast_shape, dtype=dtype, backward=_like_output, **traits)
+    return operator(op, broadcast_shape, dtype=dtype, backward=_like_output, in_place=range(sys.maxsize), **traits)
 
 
 def _positional(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -123,7 +127,7 @@ def cast(x: Array, *, to: int) -> Any:
     return cast_text(x, numpy_type(to)) if unusual == {np.dtype(object)} else NotImplemented
 
 
-@operator("CastLike", same_shape, dtype=lambda node, types: types[1], moves=True)
+@operator("CastLike", same_shape, backward=keeps_rank(), dtype=lambda node, types: types[1], moves=True)
 def cast_like(x: Array, like: Array, *, node: Node) -> Array:
     attrs = {**node.attrs, "to": helper.np_dtype_to_tensor_dtype(like.dtype)}
     return evaluate(Node("Cast", [source := Value("")], [Value("")], attrs, node.name), {source: x})[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from stretto.graph import Node, Shape
 from stretto.ops.registry import Array, declare, operator
-from stretto.ops.unifier import Unifier, axis_of, integers, replaced, same_shape
+from stretto.ops.unifier import Unifier, axis_of, integers, of_rank, rank_of, replaced, same_shape
 
 
 def _check(indices: Array, size: int) -> None:
@@ -25,7 +25,12 @@ def _gather_shape(node: Node, unifier: Unifier, x: Shape, indices: Shape) -> Sha
     return replaced(x, axis, *indices)
 
 
-@operator("Gather", _gather_shape, moves=True)
+def _gather_ranks(node: Node) -> list[Any]:
+    others = (rank_of(value) for value in node.inputs[::-1])
+    return [None if other is None else of_rank(rank_of(node.output, plus=1 - other)) for other in others]
+
+
+@operator("Gather", _gather_shape, backward=_gather_ranks, moves=True)
 def gather(x: Array, indices: Array, *, axis: int) -> Array:
     _check(indices, x.shape[axis])
     return np.take(x, indices, axis)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from stretto.errors import ModelError
@@ -13,37 +15,46 @@ from stretto.ops.sizes import propagate_sizes
 from stretto.ops.unifier import Unifier, is_unknown
 
 
-def infer_graph(graph: Graph) -> None:
-    """Fill in the type and shape of every value, and add the guards under which they hold."""
+def infer_graph(graph: Graph, sweep: Callable[[Graph, Unifier], None] | None = None) -> None:
+    """Fill in the type and shape of every value, and add the guards under which they hold.
+
+    They go from inputs to outputs, which assumes nothing that is not guarded, unless a ``sweep`` does more.
+    """
     unifier = Unifier.of(graph)
     for value in graph.outputs:
         if value.constant is not None:
             value.dtype, value.shape = value.constant.dtype, value.constant.shape
     for value in graph.inputs:
         unifier.rename(value)
-    for node in graph.nodes:
-        infer_outputs(node, unifier)
-    if sum(infer_inputs(node) for node in reversed(graph.nodes)):
-        for node in graph.nodes:
-            infer_outputs(node, unifier)
+    (sweep or _forward)(graph, unifier)
     # Symbols may have been found equal after values that use them were inferred.
     for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
         unifier.rename(value)
     graph.guards[:] = unifier.guards
 
 
-def infer_outputs(node: Node, unifier: Unifier) -> None:
+def forget_shapes(graph: Graph) -> None:
+    """Undo inference for the computed values."""
+    for node in graph.nodes:
+        for value in node.outputs:
+            value.shape = value.sizes = None
+
+
+def _forward(graph: Graph, unifier: Unifier) -> None:
+    for node in graph.nodes:
+        infer_outputs(node, unifier)
+
+
+def infer_outputs(node: Node, unifier: Unifier, is_strict: bool = False) -> None:
     """Set the types, shapes and sizes of a node's outputs. What the rules leave open stays as it was."""
     for value in node.reads:
         if value.constant is not None:
             value.dtype, value.shape = value.constant.dtype, value.constant.shape
-    has_assumptions = bool(unifier.guards)
+    has_assumptions = bool(unifier.guards) and not is_strict
     try:
         if operator := find(node):
-            node.attrs = {**defaults(node.op, node.domain), **node.attrs}
-            types = per_output(node, operator.dtype(node, [value and value.dtype for value in node.inputs]))
-            ready = operator.any_rank or all(value is None or value.shape is not None for value in node.inputs)
-            shapes = per_output(node, operator.rule(node, unifier, *map(unifier.shape, node.inputs)) if ready else None)
+            types = output_types(node)
+            shapes = operator.shapes(node, unifier, [*map(unifier.shape, node.inputs)])
         else:
             types, shapes = fallback.infer(node, unifier)
         types = [np.dtype(node.epilogue.terms[-1].dtype)] if node.epilogue else types
@@ -56,22 +67,20 @@ def infer_outputs(node: Node, unifier: Unifier) -> None:
             for value in node.outputs:
                 value.shape = value.sizes = None
             return
-        given = ", ".join("?" if value.shape is None else str(list(value.shape)) for value in node.reads)
-        raise ModelError(f"{describe(node)} cannot take inputs of shapes {given}: {error}") from error
+        raise shape_conflict(node, error) from error
 
 
-def infer_inputs(node: Node) -> bool:
-    """Give shapes to inputs that have none from a known output, and say whether there were any."""
-    operator = find(node)
-    if not operator or not operator.backward or node.output.shape is None:
-        return False
-    if all(value.shape is not None for value in node.reads):
-        return False
-    changed = False
-    for value, shape in zip(node.inputs, operator.backward(node)):
-        if value is not None and value.shape is None and shape is not None:
-            value.shape, changed = shape, True
-    return changed
+def output_types(node: Node) -> list[np.dtype | None]:
+    """What the operator gives for its inputs' types."""
+    if not (operator := find(node)):
+        return fallback.infer(node, Unifier())[0]
+    node.attrs = {**defaults(node.op, node.domain), **node.attrs}
+    return per_output(node, operator.dtype(node, [value and value.dtype for value in node.inputs]))
+
+
+def shape_conflict(node: Node, cause: Exception) -> ModelError:
+    given = ", ".join("?" if value.shape is None else str(list(value.shape)) for value in node.reads)
+    return ModelError(f"{describe(node)} cannot take inputs of shapes {given}: {cause}")
 
 
 def _set_shape(value: Value, shape: Shape | None, unifier: Unifier) -> None:

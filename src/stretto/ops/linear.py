@@ -11,7 +11,7 @@ import numpy as np
 
 from stretto.graph import Dim, Node, Shape
 from stretto.ops.registry import Array, operator
-from stretto.ops.unifier import Unifier
+from stretto.ops.unifier import Unifier, of_rank, rank_of
 
 _TERM = r"[A-Za-z]*(\.\.\.)?[A-Za-z]*"
 
@@ -21,15 +21,15 @@ def matmul_shape(node: Node, unifier: Unifier, a: Shape, b: Shape, *_: Shape | N
     return (*unifier.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _matmul_inputs(node: Node) -> list[Any]:
-    """The unknown operand is taken to be a stack of rows on the left, or a single matrix on the right."""
-    a, b, y = node.input(0).shape, node.input(1).shape, node.output.shape
-    if y is None or len(y) < 2:
+def _matmul_ranks(node: Node) -> list[Any]:
+    """An operand of unknown rank is taken to be a stack of rows on the left, or a single matrix on the right."""
+    a, b, y = (rank_of(value) for value in (*node.inputs, node.output))
+    if y is not None and y < 2:
         return []
-    return [(*y[:-1], b[-2]) if b and len(b) > 1 else None, (a[-1], y[-1]) if a and len(a) == len(y) else None]
+    return [of_rank(y) if a is None else None, of_rank(y if a and y and a < y else 2) if b is None else None]
 
 
-@operator("MatMul", matmul_shape, backward=_matmul_inputs)
+@operator("MatMul", matmul_shape, backward=_matmul_ranks)
 def matmul(a: Array, b: Array) -> Array:
     return np.matmul(a, b)
 
@@ -43,7 +43,12 @@ def _gemm_shape(node: Node, unifier: Unifier, a: Shape, b: Shape, c: Shape | Non
     return y
 
 
-@operator("Gemm", _gemm_shape)
+def _gemm_ranks(node: Node) -> list[Any]:
+    """A bias of unknown rank is taken to be one row."""
+    return [of_rank(rank) if rank_of(value) is None else None for value, rank in zip(node.inputs, (2, 2, 1))]
+
+
+@operator("Gemm", _gemm_shape, backward=_gemm_ranks)
 def gemm(a: Array, b: Array, c: Array | None = None, *, alpha: float, beta: float, transA: int, transB: int) -> Array:
     y = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else alpha * y

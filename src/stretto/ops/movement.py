@@ -9,7 +9,18 @@ import numpy as np
 
 from stretto.graph import Dim, Expr, Node, Shape, View, dims
 from stretto.ops.registry import Array, operator
-from stretto.ops.unifier import Unifier, axes_of, axis_of, content, integers, is_unknown, replaced
+from stretto.ops.unifier import (
+    Unifier,
+    axes_of,
+    axis_of,
+    content,
+    integers,
+    is_unknown,
+    keeps_rank,
+    of_rank,
+    rank_of,
+    replaced,
+)
 
 _ENDLESS = 2**31 - 1  # Exporters write this, or more, for "to the end".
 _SHORT_AXIS = 2  # An open axis is assumed to be this long, which keeps the sizes of the commonest slices simple.
@@ -92,7 +103,7 @@ def _reshape_shape(node: Node, unifier: Unifier, x: Shape | None, _: Shape | Non
     return None if target is None else _reshaped(unifier, x, target, node.attrs["allowzero"])
 
 
-@operator("Reshape", _reshape_shape, moves=True, any_rank=True)
+@operator("Reshape", _reshape_shape, moves=True, any_rank=True, in_place=(0,))
 def reshape(x: Array, target: Array, *, allowzero: int) -> Array:
     return x.reshape([x.shape[a] if size == 0 and not allowzero else size for a, size in enumerate(target.flat)])
 
@@ -101,9 +112,15 @@ def _flattened(x: Shape, axis: int) -> Any:
     return dims.product(x[:axis]), dims.product(x[axis:])
 
 
-@operator("Flatten", lambda node, unifier, x: _flattened(x, node.attrs["axis"]), moves=True)
+@operator("Flatten", lambda node, unifier, x: _flattened(x, node.attrs["axis"]), moves=True, in_place=(0,))
 def flatten(x: Array, *, axis: int) -> Array:
     return x.reshape(_flattened(x.shape, axis))
+
+
+def _other_rank(node: Node) -> list[Any]:
+    """The backward rule of Squeeze and Unsqueeze."""
+    count = len(integers(node.optional(1)) or ())
+    return [of_rank(rank_of(node.output, plus=count if node.op == "Squeeze" else -count))] if count else []
 
 
 def _squeezed_axes(node: Node, x: Shape) -> tuple[int, ...] | None:
@@ -125,7 +142,7 @@ def _squeeze_shape(node: Node, unifier: Unifier, x: Shape, _: Shape | None = Non
     return tuple(size for axis, size in enumerate(x) if axis not in axes)
 
 
-@operator("Squeeze", _squeeze_shape, moves=True)
+@operator("Squeeze", _squeeze_shape, moves=True, backward=_other_rank, in_place=(0,))
 def squeeze(x: Array, axes: Array | None = None) -> Array:
     return x.squeeze(None if axes is None or not axes.size else axes_of(axes, x.ndim))
 
@@ -141,7 +158,7 @@ def _unsqueeze_shape(node: Node, unifier: Unifier, x: Shape, _: Shape) -> Shape 
     return None if (axes := integers(node.input(1))) is None else _unsqueezed(x, axes)
 
 
-@operator("Unsqueeze", _unsqueeze_shape, moves=True)
+@operator("Unsqueeze", _unsqueeze_shape, moves=True, backward=_other_rank, in_place=(0,))
 def unsqueeze(x: Array, axes: Array) -> Array:
     return np.expand_dims(x, tuple(axes.flat))
 
@@ -157,7 +174,7 @@ def _transpose_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
     return tuple(x[axis] for axis in node.attrs["perm"])
 
 
-@operator("Transpose", _transpose_shape, moves=True)
+@operator("Transpose", _transpose_shape, moves=True, backward=keeps_rank())
 def transpose(x: Array, *, perm: Sequence[int] | None) -> Array:
     return x.transpose(perm or None)
 
@@ -223,7 +240,7 @@ def _slice_shape(node: Node, unifier: Unifier, x: Shape, *_: Shape | None) -> Sh
     return x
 
 
-@operator("Slice", _slice_shape, moves=True)
+@operator("Slice", _slice_shape, moves=True, backward=keeps_rank())
 def slice_(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
     index: Any = [slice(None)] * x.ndim
     along = range(starts.size) if axes is None else axes.tolist()
@@ -253,7 +270,7 @@ def _split_shape(node: Node, unifier: Unifier, x: Shape, given: Shape | None = N
     return [replaced(x, axis, part) for part in parts]
 
 
-@operator("Split", _split_shape, moves=True)
+@operator("Split", _split_shape, moves=True, backward=keeps_rank())
 def split(x: Array, parts: Array | None = None, *, axis: int, node: Node) -> tuple[Array, ...]:
     sizes = _even_parts(x.shape[axis], len(node.outputs)) if parts is None else parts.tolist()
     Unifier().same(sum(sizes), x.shape[axis])
@@ -268,15 +285,11 @@ def _concat_shape(node: Node, unifier: Unifier, *shapes: Shape) -> Shape:
     return replaced(rest, axis, sum(shape[axis] for shape in shapes))
 
 
-def _concat_inputs(node: Node) -> list[Any]:
-    others, axis = [value for value in node.inputs if value and value.is_sized], node.attrs["axis"]
-    if len(others) != len(node.inputs) - 1 or not node.output.is_sized:
-        return []
-    whole = node.output.dims
-    return [replaced(whole, axis, whole[axis] - sum(value.dims[axis] for value in others))] * len(node.inputs)
+def _concat_ranks(node: Node) -> list[Any]:
+    return [of_rank(rank_of(node.output, *node.inputs))] * len(node.inputs)
 
 
-@operator("Concat", _concat_shape, backward=_concat_inputs, moves=True)
+@operator("Concat", _concat_shape, backward=_concat_ranks, moves=True)
 def concat(*arrays: Array, axis: int) -> Array:
     return np.concatenate(arrays, axis)
 
@@ -297,7 +310,7 @@ def _tile_shape(node: Node, unifier: Unifier, x: Shape, _: Shape) -> Shape:
     return tuple(size * count for size, count in zip(x, repeats, strict=True))
 
 
-@operator("Tile", _tile_shape, moves=True)
+@operator("Tile", _tile_shape, moves=True, backward=keeps_rank())
 def tile(x: Array, repeats: Array) -> Array:
     return np.tile(x, repeats.tolist())
 
@@ -324,7 +337,7 @@ def _pad_shape(node: Node, unifier: Unifier, x: Shape, *_: Shape | None) -> Shap
     return padded
 
 
-@operator("Pad", _pad_shape, moves=True)
+@operator("Pad", _pad_shape, moves=True, backward=keeps_rank())
 def pad(
     x: Array, pads: Array, fill: Array | None = None, axes: Array | None = None, *, mode: Any = "constant"
 ) -> Array:
@@ -345,7 +358,7 @@ def _depth_to_space_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
     return n, unifier.quotient(c, block * block), h * block, w * block
 
 
-@operator("DepthToSpace", _depth_to_space_shape, moves=True)
+@operator("DepthToSpace", _depth_to_space_shape, moves=True, backward=keeps_rank())
 def depth_to_space(x: Array, *, blocksize: int, mode: str) -> Array:
     (n, c, h, w), b = x.shape, blocksize
     if mode == "DCR":
@@ -360,7 +373,7 @@ def _space_to_depth_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
     return n, c * block * block, unifier.quotient(h, block), unifier.quotient(w, block)
 
 
-@operator("SpaceToDepth", _space_to_depth_shape, moves=True)
+@operator("SpaceToDepth", _space_to_depth_shape, moves=True, backward=keeps_rank())
 def space_to_depth(x: Array, *, blocksize: int, mode: str | None) -> Array:
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 1, 3, 5, 2, 4) if mode == "CRD" else (0, 3, 5, 1, 2, 4)

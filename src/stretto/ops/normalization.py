@@ -11,7 +11,7 @@ from stretto.graph import Node, Shape
 from stretto.ops.reduction import Axes, largest, mean, total
 from stretto.ops.registry import Array, operator
 from stretto.ops.schemas import numpy_type
-from stretto.ops.unifier import Unifier, axis_of, same_shape
+from stretto.ops.unifier import Unifier, axis_of, keeps_rank, same_shape
 
 
 def _along_axis(node: Node, unifier: Unifier, x: Shape, *parameters: Shape | None) -> Shape:
@@ -20,13 +20,13 @@ def _along_axis(node: Node, unifier: Unifier, x: Shape, *parameters: Shape | Non
     return x
 
 
-@operator("Softmax", _along_axis)
+@operator("Softmax", _along_axis, backward=keeps_rank())
 def softmax(x: Array, *, axis: int) -> Array:
     weights = np.exp(x - largest(x, (axis,)))
     return weights / total(weights, (axis,))
 
 
-@operator("LogSoftmax", _along_axis)
+@operator("LogSoftmax", _along_axis, backward=keeps_rank())
 def log_softmax(x: Array, *, axis: int) -> Array:
     """The peak's own term, 1, stays out of the sum, where it would swamp the others."""
     shifted = x - largest(x, (axis,))
@@ -51,14 +51,14 @@ def _standardize(x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Ar
     return centred * inverse_spread, centre, inverse_spread
 
 
-@operator("BatchNormalization", _per_channel_shape)
+@operator("BatchNormalization", _per_channel_shape, backward=keeps_rank(1, 1, 1, 1), in_place=(0,))
 def batch_normalization(
     x: Array, scale: Array, bias: Array, centre: Array, variance: Array, *, epsilon: float
 ) -> Array:
     return (x - _per_channel(centre, x)) * _per_channel(scale / np.sqrt(variance + epsilon), x) + _per_channel(bias, x)
 
 
-@operator("InstanceNormalization", _per_channel_shape)
+@operator("InstanceNormalization", _per_channel_shape, backward=keeps_rank(1, 1, 1, 1))
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
     return _standardize(x, tuple(range(2, x.ndim)), epsilon)[0] * _per_channel(scale, x) + _per_channel(bias, x)
 
@@ -68,7 +68,7 @@ def _group_shape(node: Node, unifier: Unifier, x: Shape, *parameters: Shape) -> 
     return _per_channel_shape(node, unifier, x, *parameters)
 
 
-@operator("GroupNormalization", _group_shape)
+@operator("GroupNormalization", _group_shape, backward=keeps_rank(1, 1, 1, 1))
 def group_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int) -> Array:
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
     return _standardize(groups, (2,), epsilon)[0].reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)
@@ -80,11 +80,17 @@ def _layer_shapes(node: Node, unifier: Unifier, x: Shape, *parameters: Shape | N
     return [_along_axis(node, unifier, x, *parameters), statistics, statistics]
 
 
+def _layer_inputs(node: Node) -> list[Any]:
+    """Parameters of unknown rank are taken to span the normalised axes."""
+    x = node.input(0).shape or node.output.shape
+    return [x, *(x[node.attrs["axis"] :] if x and value.shape is None else None for value in node.reads[1:])]
+
+
 def _layer_types(node: Node, types: list[Any]) -> list[Any]:
     return [types[0], *[numpy_type(node.attrs.get("stash_type", 1))] * 2]
 
 
-@operator("LayerNormalization", _layer_shapes, dtype=_layer_types)
+@operator("LayerNormalization", _layer_shapes, dtype=_layer_types, backward=_layer_inputs)
 def layer_normalization(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float
 ) -> tuple[Array, Array, Array]:
@@ -92,18 +98,18 @@ def layer_normalization(
     return y * scale if bias is None else y * scale + bias, centre, inverse_spread
 
 
-@operator("RMSNormalization", _along_axis, dtype=lambda node, types: types[1])
+@operator("RMSNormalization", _along_axis, dtype=lambda node, types: types[1], backward=_layer_inputs)
 def rms_normalization(x: Array, scale: Array, *, axis: int, epsilon: float) -> Array:
     return x / np.sqrt(mean(x * x, tuple(range(x.ndim)[axis:])) + epsilon) * scale
 
 
-@operator("LpNormalization", _along_axis)
+@operator("LpNormalization", _along_axis, backward=keeps_rank())
 def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
     norm = total(np.abs(x) ** p, (axis,)) ** (1 / p)
     return np.where(norm == 0, 0, x / norm)
 
 
-@operator("LRN", same_shape)
+@operator("LRN", same_shape, backward=keeps_rank())
 def local_response_normalization(x: Array, *, alpha: float, beta: float, bias: float, size: int) -> Array:
     squares = np.pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
     return x / (bias + alpha / size * sum(squares[:, at : at + x.shape[1]] for at in range(size))) ** beta

@@ -11,7 +11,7 @@ import numpy as np
 from stretto.graph import Node, Shape
 from stretto.ops.reduction import lowest, mean
 from stretto.ops.registry import Array, declare, operator
-from stretto.ops.unifier import Unifier
+from stretto.ops.unifier import Unifier, keeps_rank
 from stretto.ops.windows import gather_taps, resolve, spread_sizes, window_counts
 
 
@@ -19,7 +19,7 @@ def _pool_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
     return (*x[:2], *window_counts(node, unifier, resolve(node, x), x[2:]))
 
 
-@operator("MaxPool", _pool_shape, dtype=lambda node, types: [types[0], np.dtype(np.int64)])
+@operator("MaxPool", _pool_shape, dtype=lambda node, types: [types[0], np.dtype(np.int64)], backward=keeps_rank())
 def max_pool(x: Array, *, storage_order: int, node: Node) -> tuple[Array, ...]:
     window = resolve(node, x.shape)
     taps = gather_taps(node, window, x, lowest(x.dtype))
@@ -35,7 +35,7 @@ def max_pool(x: Array, *, storage_order: int, node: Node) -> tuple[Array, ...]:
     return y, indices
 
 
-@operator("AveragePool", _pool_shape)
+@operator("AveragePool", _pool_shape, backward=keeps_rank())
 def average_pool(x: Array, *, count_include_pad: int, node: Node) -> Array:
     window = resolve(node, x.shape)
     total = reduce(np.add, gather_taps(node, window, x))
@@ -45,7 +45,7 @@ def average_pool(x: Array, *, count_include_pad: int, node: Node) -> Array:
     return total / reduce(np.add, (counted[tap] for tap in window.taps(total.shape[2:])))
 
 
-@operator("LpPool", _pool_shape)
+@operator("LpPool", _pool_shape, backward=keeps_rank())
 def lp_pool(x: Array, *, p: int, node: Node) -> Array:
     return reduce(np.add, gather_taps(node, resolve(node, x.shape), np.abs(x) ** p)) ** (1 / p)
 
@@ -65,16 +65,16 @@ def _global_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
     return (*x[:2], *[1] * (len(x) - 2))
 
 
-@operator("GlobalAveragePool", _global_shape)
+@operator("GlobalAveragePool", _global_shape, backward=keeps_rank())
 def global_average_pool(x: Array) -> Array:
     return mean(x, tuple(range(2, x.ndim)))
 
 
-@operator("GlobalMaxPool", _global_shape)
+@operator("GlobalMaxPool", _global_shape, backward=keeps_rank())
 def global_max_pool(x: Array) -> Array:
     return x.max(tuple(range(2, x.ndim)), keepdims=True, initial=lowest(x.dtype))
 
 
-@operator("GlobalLpPool", _global_shape)
+@operator("GlobalLpPool", _global_shape, backward=keeps_rank())
 def global_lp_pool(x: Array, *, p: int) -> Array:
     return (np.abs(x) ** p).sum(tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)

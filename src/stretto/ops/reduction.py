@@ -10,7 +10,7 @@ import numpy as np
 
 from stretto.graph import Node, Shape
 from stretto.ops.registry import Array, fixed_type, operator
-from stretto.ops.unifier import Unifier, axes_of, integers, replaced, same_shape
+from stretto.ops.unifier import Unifier, axes_of, integers, keeps_rank, of_rank, rank_of, replaced, same_shape
 
 Axes: TypeAlias = tuple[int, ...]
 
@@ -58,8 +58,13 @@ def _reduce_shape(node: Node, unifier: Unifier, x: Shape, _: Shape | None = None
     return tuple(1 if axis in axes else size for axis, size in enumerate(x) if keepdims or axis not in axes)
 
 
+def _reduce_rank(node: Node) -> list[Any]:
+    count = len(integers(node.optional(1)) or ())
+    return [of_rank(rank_of(node.output, plus=0 if node.attrs["keepdims"] else count))] if count else []
+
+
 def _reduction(op: str, function: Callable[[Array, Axes], Array]) -> None:
-    @operator(op, _reduce_shape)
+    @operator(op, _reduce_shape, backward=_reduce_rank)
     def reduce(x: Array, given: Array | None = None, *, keepdims: int, noop_with_empty_axes: int) -> Array:
         axes = _axes(() if given is None else given, x.ndim, noop_with_empty_axes)
         return function(x, axes) if keepdims else np.squeeze(function(x, axes), axes)
@@ -94,7 +99,7 @@ _position("ArgMin", np.argmin)
 
 
 def _cumulative(op: str, function: np.ufunc) -> None:
-    @operator(op, same_shape)
+    @operator(op, same_shape, backward=keeps_rank())
     def cumulative(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
         order = slice(None, None, -1 if reverse else 1)
         totals = function.accumulate(np.moveaxis(x, axis.item(), 0)[order])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from stretto.graph import Node, Shape
 from stretto.ops.schemas import defaults
+from stretto.ops.unifier import Unifier
 
 FUSED = "stretto"
 
@@ -36,12 +37,14 @@ class Operator:
 
     ``rule(node, unifier, *input shapes)`` gives the outputs' shapes, or ``None``. It runs once the inputs' ranks
     are known, or at once if ``any_rank``. ``dtype(node, input types)`` gives their types. Either returns a list
-    if the outputs differ. ``backward(node)`` suggests a shape for each input, given the output's.
+    if the outputs differ. ``backward(node)`` suggests what it can of each input's shape, from whatever is known of the
+    others and the outputs. Ranks are enough, since ``rule`` is then solved for the sizes.
 
     ``reference(*arrays, **attributes)`` gets the attributes that it names as keyword-only parameters, and
     likewise ``node``, ``symbols`` and ``wide``. Its results are cast to their types. If it is absent or returns
     ``NotImplemented``, ``onnx.reference`` computes them. One that ``moves`` only copies elements, so it works on
     any type, symbolic sizes included. The first outputs of one that ``mutates`` inputs are their new contents.
+    The first output may overwrite an input of its type and size whose position is ``in_place``.
     """
 
     rule: Rule
@@ -51,11 +54,16 @@ class Operator:
     moves: bool = False
     any_rank: bool = False
     mutates: tuple[int, ...] = ()
+    in_place: Container[int] = ()
 
     @cached_property
     def keywords(self) -> list[str]:
         parameters = inspect.signature(self.reference).parameters.values() if self.reference else ()
         return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+    def shapes(self, node: Node, unifier: Unifier, given: list[Shape | None]) -> list[Shape | None]:
+        is_ready = self.any_rank or all(value is None or value.shape is not None for value in node.inputs)
+        return per_output(node, self.rule(node, unifier, *given) if is_ready else None)
 
     def call(self, node: Node, arrays: list[Any], context: Mapping[str, Any]) -> Any:
         if self.reference is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from itertools import zip_longest
 
@@ -59,6 +60,7 @@ class Unifier:
         self.symbols = {name: index for index, name in enumerate(symbols)}
         self._aliases = _Aliases()
         self._unknowns = 0
+        self._equations: list[Dim] | None = None
         for guard in self.guards:
             if guard.relation == "==":
                 self._learn(self.canonical(guard.size))
@@ -112,6 +114,8 @@ class Unifier:
         if a == b:
             return a
         first, second = sorted((self.canonical(a), self.canonical(b)), key=self._complexity)
+        if self._equations is not None and is_unknown(second):
+            self._equations.append(second - first)
         if first == second or is_unknown(second):
             return first
         if not isinstance(difference := second - first, Expr):
@@ -141,11 +145,46 @@ class Unifier:
                 return b if a == 1 else a
             if isinstance(a, Expr) and isinstance(b, Expr):
                 gap = self.canonical(a - b)
-                if is_unknown(gap) or (isinstance(gap, int) and gap != 0):
+                if (is_unknown(gap) and self._equations is None) or (isinstance(gap, int) and gap != 0):
                     return self.unknown()
             return self.same(a, b)
 
         return tuple(reduce(meet, sizes) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
+
+    @contextmanager
+    def solving(self) -> Iterator[dict[str, Dim]]:
+        """Take the equalities that are assumed meanwhile as equations, and solve them for the unknown sizes that they
+        fix. The result is filled in at the end."""
+        solution, equations = _Aliases(), []
+        self._equations = equations
+        try:
+            yield solution
+        finally:
+            self._equations = None
+        while len(unsolved := [zero for zero in equations if not self._solve(zero, solution)]) < len(equations):
+            equations = unsolved
+
+    def _solve(self, zero: Dim, solution: dict[str, Dim]) -> bool:
+        """Use an equation if it is linear in one unknown, or check it if it has none."""
+        zero = dims.evaluate(zero, solution)
+        match [name for name in dims.symbols_of(zero) if name.startswith(UNKNOWN_PREFIX)]:
+            case []:
+                if isinstance(zero, int) and zero:
+                    raise ValueError(f"two sizes that must be equal differ by {abs(zero)}")
+                self.same(zero, 0)
+                return True
+            case [name]:
+                offset, at_one = (dims.evaluate(zero, _Aliases({name: size})) for size in (0, 1))
+                if zero != (slope := at_one - offset) * dims.symbol(name) + offset:
+                    return False
+                if (size := dims.exact_quotient(-offset, slope)) is None:
+                    if isinstance(offset, int) and isinstance(slope, int):
+                        raise ValueError(f"{abs(offset)} is not a multiple of {abs(slope)}")
+                    return False
+                self.at_least(size, 0)
+                solution[name] = size
+                return True
+        return False
 
     def _complexity(self, size: Dim) -> tuple[bool, int, int, str]:
         latest = max((self.symbols.get(name, len(self.symbols)) for name in dims.symbols_of(size)), default=-1)
@@ -171,6 +210,20 @@ def same_shape(node: Node, unifier: Unifier, x: Shape, *parameters: Shape | None
 
 def broadcast_shape(node: Node, unifier: Unifier, *shapes: Shape | None) -> Shape:
     return unifier.broadcast(*(shape for shape in shapes if shape is not None))
+
+
+def of_rank(rank: int | None) -> tuple[None, ...] | None:
+    return None if rank is None else (None,) * rank
+
+
+def rank_of(*values: Value | None, plus: int = 0) -> int | None:
+    """The rank of values that share it."""
+    return next((len(value.shape) + plus for value in values if value and value.shape is not None), None)
+
+
+def keeps_rank(*others: int) -> Callable[[Node], list[tuple[None, ...] | None]]:
+    """The backward rule of an operator whose result has its first input's rank. The ``others`` have these ranks."""
+    return lambda node: [*map(of_rank, (rank_of(node.output), *others))]
 
 
 def axes_of(axes: Sequence[int] | np.ndarray, rank: int) -> tuple[int, ...]:

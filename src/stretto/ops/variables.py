@@ -1,4 +1,4 @@
-"""Writing to a variable."""
+"""Writing to a variable, and copying a value to another device."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from stretto.graph import Node, Shape
 from stretto.ops.registry import FUSED, Array, operator
-from stretto.ops.unifier import Unifier
+from stretto.ops.unifier import Unifier, keeps_rank, same_shape
 
 
 def _assigned_shape(node: Node, unifier: Unifier, variable: Shape | None, content: Shape | None) -> Shape | None:
@@ -34,3 +34,8 @@ def _assigned_type(node: Node, types: list[Any]) -> Any:
 )
 def assign(variable: Array, content: Array) -> Array:
     return content
+
+
+DEVICE_COPIES = ("cross_device_copy", "_CrossDeviceCopy")
+for _op in DEVICE_COPIES:
+    operator(_op, same_shape, FUSED, backward=keeps_rank(), moves=True)(lambda x: x)

@@ -1,8 +1,13 @@
 """Graph in, graph out: the public toolkit, and in the other modules the pipeline's folding and fusion."""
 
 from stretto.graph import IndexedGraph
+from stretto.passes.annotation import infer_shape, infer_type
 from stretto.passes.builder import GraphBuilder
+from stretto.passes.devices import place_device
 from stretto.passes.gradients import gradient, register_gradient, unregister_gradient
+from stretto.passes.memory import plan_memory
+from stretto.passes.mutation import order_mutation
+from stretto.passes.printing import print_graph_ir
 from stretto.passes.registry import apply_passes, register_pass, registered_passes, unregister_pass
 
 __all__ = [
@@ -10,6 +15,12 @@ __all__ = [
     "IndexedGraph",
     "apply_passes",
     "gradient",
+    "infer_shape",
+    "infer_type",
+    "order_mutation",
+    "place_device",
+    "plan_memory",
+    "print_graph_ir",
     "register_gradient",
     "register_pass",
     "registered_passes",

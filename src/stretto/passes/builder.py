@@ -15,7 +15,7 @@ from stretto.graph.core import symbols_in
 from stretto.graph.indexing import value_named
 from stretto.graph.names import Names
 from stretto.ops.builder import Builder, Operand, Tensor
-from stretto.ops.inference import infer_outputs
+from stretto.ops.inference import forget_shapes, infer_outputs
 from stretto.ops.registry import FUSED, OPERATORS, describe, find
 from stretto.ops.schemas import schema_of
 from stretto.ops.unifier import Unifier
@@ -100,8 +100,7 @@ class GraphBuilder(Builder):
         base, results = self._base, [(self[y] if isinstance(y, str) else y).value for y in outputs]
         symbols = base.symbols | symbols_in(base.inputs)
         graph = copy_graph(Graph(base.inputs, results, self.nodes, base.defaults, base.guards, {}, symbols))
-        for value in (value for node in graph.nodes for value in node.outputs):
-            value.shape = value.sizes = None  # They may rest on guards that the graph does not have.
+        forget_shapes(graph)  # They may rest on guards that the graph does not have.
         return graph
 
     def _named(self, name: str, is_fresh: bool = False) -> Value:

@@ -62,7 +62,7 @@ def register_pass(
 ) -> Callable[[Function], Function]:
     """Register the decorated function, by default under its own name. Called directly, it still checks its ``needs``.
 
-    One that ``changes_structure`` makes the old attributes wrong, so the graph that it returns is without them.
+    Where one that ``changes_structure`` does so, the old graph attributes no longer fit, and are dropped.
     """
 
     def register(function: Function) -> Function:
@@ -72,12 +72,13 @@ def register_pass(
             if not isinstance(graph, Graph):
                 raise OptionError(f"the pass {entry.name} takes a Graph, not a {type(graph).__name__}")
             entry.check(graph)
-            before = dict(graph.attrs)
-            result = function(*given, **keywords)
-            if changes_structure and isinstance(result, Graph):
-                stale = {key for key in before if key not in entry.provides and result.attrs.get(key) is before[key]}
-                result = replace(result, attrs={key: item for key, item in result.attrs.items() if key not in stale})
-            return result
+            before, outline = dict(graph.attrs), changes_structure and _outline(graph)
+            if not isinstance(result := function(*given, **keywords), Graph):
+                return result
+            stale = {"source"}  # Saving writes that file's content back, which would undo the pass.
+            if changes_structure and outline != _outline(result):
+                stale |= {key for key in before if key not in entry.provides and result.attrs.get(key) is before[key]}
+            return replace(result, attrs={key: item for key, item in result.attrs.items() if key not in stale})
 
         entry = Pass(name or function.__name__, checked, tuple(needs), tuple(provides), changes_structure)
         if _PASSES.setdefault(_key(entry.name), entry) is not entry:
@@ -103,6 +104,11 @@ def apply_passes(graph: Graph, passes: str | Iterable[str], **arguments: Any) ->
     for entry in entries:
         graph = entry.apply(graph, arguments)
     return graph if entries else copy_graph(graph)
+
+
+def _outline(graph: Graph) -> list[Any]:
+    edges = ((node.op, len(node.control_deps), *(value.name for value in node.reads)) for node in graph.nodes)
+    return [*edges, *(value.name for value in (*graph.inputs, *graph.outputs))]
 
 
 def _find(name: str) -> Pass:

@@ -1,0 +1,88 @@
+"""Placing nodes on devices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from stretto.errors import ModelError, OptionError
+from stretto.graph import Graph, IndexedGraph, Node, Value
+from stretto.graph.copying import copy_graph
+from stretto.graph.indexing import Vertex, note_of, vertex_of
+from stretto.graph.names import Names
+from stretto.ops.registry import OPERATORS, describe
+from stretto.ops.variables import DEVICE_COPIES
+from stretto.passes.registry import register_pass
+
+Device: TypeAlias = int | str
+PLACED_ON = "__placed_on__"  # A note, since graph attributes do not survive a change of structure.
+
+
+@register_pass(provides=("device",), changes_structure=True)
+def place_device(
+    graph: Graph,
+    device_group_attr_key: str,
+    device_assign_map: Mapping[str, Device],
+    device_copy_op: str = DEVICE_COPIES[0],
+) -> Graph:
+    """A copy with each node's device in ``attrs["device"]``, and a copy wherever a value crosses to another device.
+
+    A node without a group follows its first placed input, else a reader, and else is on the default device.
+    """
+    if (domain := next((domain for domain, op in OPERATORS if op == device_copy_op), None)) is None:
+        raise OptionError(f"device_copy_op is {device_copy_op!r}, which is not an operator; use {DEVICE_COPIES[0]!r}")
+    graph = copy_graph(graph)
+    devices = _devices(IndexedGraph(graph), device_group_attr_key, device_assign_map)
+    names = Names([*(value.name for value in graph.values()), *(node.name for node in graph.nodes)])
+    copies: dict[tuple[Value, int, Device], Node] = {}
+    nodes = []
+    for node in [node for node in graph.nodes if node in devices]:
+        versions = dict(node.versions)
+        for position, value in enumerate(node.inputs):
+            if value is None or devices[source := vertex_of(value)] == devices[node]:
+                continue
+            if position in node.mutates:
+                place = f"is on device {devices[node]} and writes to {value.name!r} on device {devices[source]}"
+                raise ModelError(f"{describe(node)} {place}")
+            if (key := (value, version := versions.pop(position, 0), devices[node])) not in copies:
+                name = names.fresh(f"{source.name}_{value.producer.outputs.index(value) if value.producer else 0}_copy")
+                result = Value(name, value.dtype, value.shape, container=value.container)
+                copies[key] = copy = Node(device_copy_op, [value], [result], {}, name, domain, origins=(name,))
+                copy.versions, devices[copy] = {0: version} if version else {}, devices[node]
+                copy.control_deps = [other for other in node.control_deps if _makes(other, value, version)]
+                nodes.append(copy)
+            node.inputs[position] = copies[key].output
+        node.versions = versions
+        nodes.append(node)
+    graph.nodes = nodes
+    for vertex, device in devices.items():
+        vertex.notes = {**vertex.notes, PLACED_ON: device}
+    graph.attrs["device"] = [devices[vertex] for vertex in IndexedGraph(graph).nodes]
+    return graph
+
+
+def check_devices(graph: Graph) -> None:
+    """Refuse a graph that is placed anywhere but on the processor. A bare number is a part of the processor's work."""
+    for vertex in (*graph.inputs, *graph.nodes):
+        if not (device := str(vertex.notes.get(PLACED_ON, 0))).isdigit() and device.partition(":")[0] != "cpu":
+            raise OptionError(f"{vertex.name!r} is placed on {device!r}, but the only device is 'cpu'")
+
+
+def _devices(index: IndexedGraph, key: str, assigned: Mapping[str, Device]) -> dict[Vertex, Device]:
+    devices: dict[Vertex, Device] = {}
+    for vertex in index.nodes:
+        if (group := note_of(vertex, key)) is not None:
+            if group not in assigned:
+                raise OptionError(f"{vertex.name!r} is in the group {group!r}, which device_assign_map lacks")
+            devices[vertex] = assigned[group]
+        elif isinstance(vertex, Node) and (placed := [x for x in map(vertex_of, vertex.reads) if x in devices]):
+            devices[vertex] = devices[placed[0]]
+    for node in reversed(index.operators):
+        for value in node.reads if node in devices else ():
+            devices.setdefault(vertex_of(value), devices[node])
+    default = "cpu" if any(isinstance(device, str) for device in assigned.values()) else 0
+    return {vertex: devices.get(vertex, default) for vertex in index.nodes}
+
+
+def _makes(node: Node, variable: Value, version: int) -> bool:
+    return any(node.inputs[at] is variable and node.versions.get(at, 0) == version for at in node.mutates)
