@@ -1,6 +1,7 @@
 """Runs one routine alone, with its tensors fenced in."""
 
 import ctypes
+import math
 import mmap
 from dataclasses import replace
 
@@ -8,7 +9,9 @@ import numpy as np
 
 import stretto
 from stretto import ops, system
-from stretto.codegen.cpu import LINE, host
+from stretto.codegen.cpu import LINE, Cpu, host
+from stretto.metrics import relative_error
+from stretto.routines.cpu.movement import Adapter
 from stretto.routines.layout import nesting
 from stretto.routines.routine import Machine
 from stretto.runtime.abi import Context
@@ -23,10 +26,11 @@ POISON = 0xFF  # As a float, this is a NaN, which spoils any result that reads i
 
 
 def catalog_of(model, feeds, isa):
-    """For a processor with tiny caches, so that small layers are blocked, chained and prefetched like large ones."""
-    graph = prepare(stretto.read(model))
+    """For a processor with tiny caches, so that small layers are blocked, chained and prefetched like large ones.
+    ``isa`` may be another machine's ``Cpu``."""
+    graph, cpu = prepare(stretto.read(model)), isa if isinstance(isa, Cpu) else host(isa)
     sizes = open_sizes(graph, {name: array.shape for name, array in feeds.items()})
-    return Catalog(graph, Machine(replace(host(isa), l1=1 << 10, l2=1 << 14, l3=1 << 16), 2, sizes))
+    return Catalog(graph, Machine(replace(cpu, l1=1 << 10, l2=1 << 14, l3=1 << 16), 2, sizes))
 
 
 def candidates(offer):
@@ -48,12 +52,17 @@ def fenced(shape, dtype):
     return block[length - size : length].view(dtype).reshape(shape), block[: length - size]
 
 
+def stored_forms(tensors, arrays):
+    """The arrays of these values, each with its axes in the order of its layout."""
+    return [arrays[value].transpose(nesting(arrays[value].ndim, layout)) for value, layout in tensors]
+
+
 def run_alone(routine, arrays):
     """The routine's results by value, in the graph's order of axes. ``arrays`` must tell their shapes."""
     reads = [(value, layout) for value, layout in routine.reads.items() if value.constant is None]
     sizes, writes = routine.machine.sizes, list(routine.writes.items())
     program = assemble([routine], reads, writes, routine.machine, symbols=dict.fromkeys(sizes))
-    stored = [arrays[value].transpose(nesting(arrays[value].ndim, layout)) for value, layout in reads + writes]
+    stored = stored_forms(reads + writes, arrays)
     buffers = [fenced(array.shape, value.dtype) for array, (value, _) in zip(stored, reads + writes)]
     for (buffer, _), array in zip(buffers[: len(reads)], stored):
         buffer[...] = array
@@ -78,6 +87,20 @@ def wide_reference(routine, arrays):
     """What its layers give in float64, from the same float32 inputs."""
     given = {value: arrays[value] for layer in routine.layers for value in layer.reads if value in arrays}
     wide = {value: array.astype(np.float64) if value.dtype == "float32" else array for value, array in given.items()}
-    for layer in routine.layers:
+    for layer in () if isinstance(routine, Adapter) else routine.layers:
         wide.update(zip(layer.outputs, ops.evaluate(layer, wide, routine.machine.sizes)))
     return {value: wide[value] for value in routine.writes}
+
+
+def assert_right(routine, results, arrays):
+    """Against a float64 reference. A narrow routine is held to the error that it declares."""
+    label = f"{routine.descriptor} {routine.params} {routine.layer.name}"
+    for value, expected in wide_reference(routine, arrays).items():
+        if routine.is_narrow():
+            allowed = 3 * math.hypot(*(noise.size for noise in routine.noises()))
+            assert relative_error(results[value], expected) < allowed, label
+            assert np.abs(results[value] - expected).max() < 4 * allowed * np.abs(expected).max(), label
+        else:
+            tolerance = 1e-4 if routine.level == "faster" else 1e-5
+            scale = np.sqrt(np.mean(np.square(expected, dtype=np.float64))) * (value.dtype == "float32")
+            np.testing.assert_allclose(results[value], expected, tolerance, tolerance * scale, err_msg=label)

@@ -1,16 +1,15 @@
 """Every candidate in a narrow type, against a float64 reference and the error that it declares."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from routine_cases import CASES, Builder
-from routine_harness import ISAS, candidates, catalog_of, run_alone, wide_reference
+from routine_harness import ISAS, assert_right, candidates, catalog_of, run_alone
 
 import stretto
 from stretto import ops
-from stretto.codegen.cpu import host
+from stretto.codegen.cpu import host, target
 from stretto.metrics import relative_error
 from stretto.routines.cpu.precisions import PRECISIONS, quantize_columns, safe_scales
 from stretto.routines.forward import STORES
@@ -56,12 +55,12 @@ RUNS = {
 }
 
 
-def narrow_offers(name):
+def narrow_offers(name, other_cpu=None):
     """Roughly calibrated, and the arrays of all values."""
     fill, is_open, (isa, has_dots) = RUNS[name]
     builder = Builder(name, is_open)
     model, feeds = builder.finish([fill(builder)])
-    wide = catalog_of(model, feeds, isa)
+    wide = catalog_of(model, feeds, other_cpu or isa)
     cpu, arrays, scales = wide.machine.cpu, ops.trace_reference(wide.graph, feeds), {}
     cpu = replace(cpu, l2=1 << 17) if name.startswith("chain") else cpu
     if not has_dots:
@@ -80,11 +79,7 @@ def narrow_offers(name):
 def test_every_candidate_keeps_to_its_error(name):
     offers, arrays = narrow_offers(name)
     for routine in (routine for offer in offers for routine in candidates(offer)):
-        allowed = 3 * math.hypot(*(noise.size for noise in routine.noises()))
-        results, label = run_alone(routine, arrays), f"{routine.descriptor} {routine.params}"
-        for value, expected in wide_reference(routine, arrays).items():
-            assert relative_error(results[value], expected) < allowed, label
-            assert np.abs(results[value] - expected).max() < 4 * allowed * np.abs(expected).max(), label
+        assert_right(routine, run_alone(routine, arrays), arrays)
 
 
 @pytest.mark.parametrize("name", ["Int8Unsaturated", "Int8Coarse"])
@@ -99,9 +94,11 @@ def test_no_run_of_bytes_can_overflow(name):
             assert max(np.maximum(sign * halves, 0).sum((0, 2)).max() for sign in (1, -1)) * largest <= 32767
 
 
-@pytest.mark.skipif("+avx512bf16" not in host().features, reason="the processor lacks some narrow types")
+@pytest.mark.skipif(not host().is_x86, reason="describes an x86 processor")
 def test_the_cases_reach_every_narrow_routine():
-    reached = {offer.routine for name in RUNS for offer in narrow_offers(name)[0]}
+    x86, arm = target("x86_64-linux-gnu", ["avx512vnni", "avx512bf16"]), target("aarch64-linux-gnu", ["fp16"])
+    runs = [*((name, x86) for name in RUNS), ("winograd", arm)]
+    reached = {offer.routine for run in runs for offer in narrow_offers(*run)[0]}
     assert not [routine.__name__ for routine in ROUTINES if routine.is_narrow() and routine not in reached]
 
 

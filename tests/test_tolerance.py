@@ -13,13 +13,12 @@ from small_models import normal, onnxruntime_outputs, save
 from test_control import BRANCHES, parse
 
 import stretto
-from stretto.codegen import dots
 from stretto.codegen.cpu import host
 from stretto.metrics import relative_error
 from stretto.plan import METADATA_KEY, encode_scales
 
 DEPTH = 64
-HAS_BFLOAT16 = dots.has_bfloat_dots(host())
+HAS_BFLOAT16 = host().has("avx512bf16")
 ERRORS = {"qint8": 0.06, "int16": 1e-3} | ({"bfloat16": 0.01} if HAS_BFLOAT16 else {})
 """A tolerance that one or two layers in each type keep."""
 

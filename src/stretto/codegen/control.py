@@ -136,3 +136,10 @@ def call(function: str | Val, *args: Index) -> Val:
     builder = current().builder
     signature = ir.FunctionType(WORD, [WORD] * len(words))
     return Val(builder.call(builder.inttoptr(function.ir, signature.as_pointer()), words), "int64")
+
+
+def address_of(name: str) -> Val:
+    """That of an imported function."""
+    module = current().module
+    function = module.globals.get(name) or ir.Function(module, ir.FunctionType(WORD, []), name)
+    return Val(current().builder.ptrtoint(function, WORD), "int64")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from stretto.codegen import neon
 from stretto.codegen.cpu import Cpu
 from stretto.codegen.function import current
 from stretto.codegen.values import Val, constant, fma
@@ -28,16 +29,43 @@ class Arithmetic:
 
 
 def has_integer_dots(cpu: Cpu) -> bool:
-    return ("+avx512vnni" if cpu.isa == "avx512" else "+avxvnni") in cpu.features.split(",")
+    return any(map(cpu.has, ["avx512vnni"] if cpu.isa == "avx512" else ["avxvnni", "dotprod", "i8mm"]))
 
 
-def has_bfloat_dots(cpu: Cpu) -> bool:
-    return "+avx512bf16" in cpu.features.split(",")
+def spare_registers(cpu: Cpu) -> int:
+    """For products on their way to the sums, and on NEON for the weights' upper halves."""
+    return 0 if has_integer_dots(cpu) else 8 if cpu.isa == "neon" else 2
+
+
+def multiplies_squares(cpu: Cpu) -> bool:
+    return cpu.has("i8mm")
+
+
+def takes_signed_bytes(cpu: Cpu) -> bool:
+    """Whether the first factor of ``INT8`` is signed like the second."""
+    return cpu.isa == "neon" and not cpu.has("i8mm")
+
+
+def has_exact_bytes(cpu: Cpu) -> bool:
+    """Whether ``INT8`` takes any two bytes."""
+    return cpu.isa == "generic" or has_integer_dots(cpu)
+
+
+def reads_lanes(arithmetic: Arithmetic, cpu: Cpu) -> bool:
+    """Whether a multiplication can take its first factor from any word of a register."""
+    return cpu.multiplies_by_lane and (arithmetic is FLOAT32 or (arithmetic is INT8 and has_integer_dots(cpu)))
+
+
+def is_faster_than_floats(arithmetic: Arithmetic, cpu: Cpu) -> bool:
+    """For 16-bit terms. NEON multiplies four int16 at a time, as it does float32."""
+    if arithmetic is INT16:
+        return cpu.isa != "neon"
+    return cpu.has("avx512bf16" if arithmetic is BFLOAT16 else "fullfp16")
 
 
 def saturates_bytes(cpu: Cpu) -> bool:
     """Whether products of bytes pass through 16 bits in pairs, which only small factors cannot overflow."""
-    return cpu.isa != "generic" and not has_integer_dots(cpu)
+    return cpu.isa.startswith("avx") and not has_integer_dots(cpu)
 
 
 def _instruction(name: str, result: Val, *operands: Val) -> Val:
@@ -56,13 +84,22 @@ def _widened(x: Val, w: Val, total: Val) -> Val:
 
 def _dot_int16(x: Val, w: Val, total: Val) -> Val:
     cpu, x, w = current().cpu, x.bits_as("int16"), w.bits_as("int16")
+    if cpu.isa == "neon":
+        return neon.dot_shorts(x, w, total)
     if has_integer_dots(cpu):
         return _instruction(f"avx512.vpdpwssd.{32 * total.lanes}", total, total, x, w)
     return _widened(x, w, total) if cpu.isa == "generic" else total + _of_width("pmaddw.d", "pmadd.wd", total, x, w)
 
 
+def multiply_add_shorts(x: Val, w: Val, total: Val) -> Val:
+    """For one int16 in the low half of each word. The high halves of ``w`` must be zero."""
+    return neon.dot_shorts(x, w, total, terms=1) if current().cpu.isa == "neon" else _dot_int16(x, w, total)
+
+
 def _dot_int8(unsigned: Val, signed: Val, total: Val) -> Val:
     cpu, x, w = current().cpu, unsigned.bits_as("uint8"), signed.bits_as("int8")
+    if cpu.isa == "neon":
+        return neon.dot_bytes(x, w, total)
     if has_integer_dots(cpu):
         return _instruction(f"avx512.vpdpbusd.{32 * total.lanes}", total, total, x, w)
     return _widened(x, w, total)
@@ -83,7 +120,7 @@ def short_int8(run: int) -> Arithmetic:
 
 
 def _dot_bfloat16(x: Val, w: Val, total: Val) -> Val:
-    if has_bfloat_dots(current().cpu):
+    if current().cpu.has("avx512bf16"):
         return _instruction("avx512bf16.dpbf16ps.512", total, total, x, w)
     total = fma((x << 16).bits_as("float32"), (w << 16).bits_as("float32"), total)
     return fma((x & -0x10000).bits_as("float32"), (w & -0x10000).bits_as("float32"), total)
@@ -93,4 +130,6 @@ FLOAT32 = Arithmetic("float32", 1, "float32", fma)
 BFLOAT16 = Arithmetic("int16", 2, "float32", _dot_bfloat16)
 INT16 = Arithmetic("int16", 2, "int32", _dot_int16)
 INT8 = Arithmetic("int8", 4, "int32", _dot_int8)
-"""The first factor is unsigned."""
+"""The first factor is unsigned, unless the processor ``takes_signed_bytes``."""
+FLOAT16 = Arithmetic("float16", 2, "int32", neon.multiply_add_halves)
+"""A total is the bits of two float16, one for each term."""

@@ -24,7 +24,10 @@ class Function:
         self.cpu = cpu
         self.module = ir.Module()
         self.definition = ir.Function(self.module, ir.FunctionType(WORD, [WORD] * arity), "entry")
-        self.definition.attributes.add("nounwind")
+        # Functions for different processors may share an object file. llvmlite's `add` knows no such attributes.
+        self.definition.attributes.update(
+            ["nounwind", f'"tune-cpu"="{cpu.model}"', f'"target-features"="{cpu.features}"']
+        )
         self.prologue = ir.IRBuilder(self.definition.append_basic_block())
         self.builder = ir.IRBuilder(self.definition.append_basic_block())
 

@@ -158,6 +158,15 @@ def stack(count: int, dtype: str = "float32") -> Pointer:
     return Pointer(slot, dtype)
 
 
+def embedded(content: np.ndarray) -> Pointer:
+    """A small read-only array that becomes part of the code."""
+    module, kind = current().module, ir.ArrayType(ir.IntType(8), content.nbytes)
+    data = ir.GlobalVariable(module, kind, module.get_unique_name("data"))
+    data.initializer, data.global_constant, data.linkage = kind(bytearray(content.tobytes())), True, "private"
+    data.align, data.type = content.itemsize, ADDRESS
+    return Pointer(data, content.dtype.name)
+
+
 @dataclass(frozen=True)
 class Array:
     """Elements at ``data + Σ index · strides``."""

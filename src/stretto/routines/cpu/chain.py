@@ -77,6 +77,8 @@ class NarrowPointwise(Pointwise):
     def params_recipe(self) -> Recipe | None:
         if not (wide := super().params_recipe()) or not (matrices := Matrices(self.layer)).is_finite():
             return None
+        if self.machine.scales and matrices.x.name not in self.machine.scales:
+            return None  # A saved plan has scales for just the layers that it rounds.
         sizes = self.machine.typical(self.layer.output.dims[3]), matrices.depth, matrices.columns
         tiles = self.precision.tiles(self.cpu, *sizes, spare=2)
         rounding = sizes[0] * (ROW_CYCLES + 3 * ceil_div(matrices.depth, self.cpu.lanes))

@@ -10,7 +10,7 @@ import numpy as np
 
 from stretto.codegen.control import loop, tiles
 from stretto.codegen.cpu import Cpu
-from stretto.codegen.dots import FLOAT32, Arithmetic, carried
+from stretto.codegen.dots import FLOAT32, Arithmetic, carried, reads_lanes
 from stretto.codegen.function import current
 from stretto.codegen.memory import Array, Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, constant, fma, minimum
@@ -35,20 +35,22 @@ class Tile:
     With ``fold`` 2 (``8x3f``) neighbouring lanes hold the even and the odd terms of one sum, so a register holds half
     as many columns: 24 columns fill three registers of 16 lanes, instead of leaving a quarter of two empty.
     A ``paired`` tile (``6x3p``) takes two terms in one multiplication for some of its rows; see ``paired.py``.
+    A ``square`` one (``8x6s``) is folded, and two of its rows share their registers; see ``squares.py``.
     """
 
     rows: int
     vectors: int
     fold: int = 1
     paired: bool = False
+    square: bool = False
 
     @staticmethod
     def parse(text: str) -> Tile:
-        rows, vectors = text.rstrip("fp").split("x")
-        return Tile(int(rows), int(vectors), 2 if text.endswith("f") else 1, text.endswith("p"))
+        rows, vectors = text.rstrip("fps").split("x")
+        return Tile(int(rows), int(vectors), 2 if text[-1] in "fs" else 1, text[-1] == "p", text[-1] == "s")
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.vectors}" + "f" * (self.fold - 1) + "p" * self.paired
+        return f"{self.rows}x{self.vectors}" + ("s" if self.square else "f" * (self.fold - 1)) + "p" * self.paired
 
     def width(self, cpu: Cpu) -> int:
         return self.vectors * cpu.lanes // self.fold
@@ -70,7 +72,8 @@ class Tile:
     def cycles(self, cpu: Cpu, rows: int, depth: int, columns: int) -> float:
         """For a whole product, on a core with two multipliers and two loads a cycle."""
         total = 0.0
-        for row_count, height in ((rows // self.rows, self.rows), (1, rows % self.rows)):
+        for row_count, own_rows in ((rows // self.rows, self.rows), (1, rows % self.rows)):
+            height = ceil_div(own_rows, 1 + self.square)
             for count, width in ((columns // self.width(cpu), self.width(cpu)), (1, columns % self.width(cpu))):
                 if height and (vectors := ceil_div(width * self.fold, cpu.lanes)):
                     share = (2 / 3 if cpu.registers >= 32 else 0.8) if self.paired and cpu.has_adders else 1
@@ -85,12 +88,12 @@ def ranked_tiles(
     """The likeliest tiles for a product of this size, best first. A kernel that does more than multiply should
     leave some ``spare`` registers, where LLVM keeps its other constants."""
     shapes = []
-    for fold in (1, 2) if foldable and depth % 2 == 0 else (1,):
+    for fold in (1, 2) if foldable and depth % 2 == 0 and not cpu.multiplies_by_lane else (1,):
         needed = ceil_div(columns * fold, cpu.lanes)
         for vectors in [needed] if fold > 1 else range(1, min(needed, cpu.registers // 4) + 1):
-            # Beside the sums, registers hold a row of weights and a broadcast.
+            # Beside the sums, registers hold a row of weights, and a broadcast or some words of each row.
             free = cpu.registers - vectors - 1 - spare
-            tallest = min(min(free, MOST_SUMS) // vectors, 14, rows)
+            tallest = min(free // (vectors + cpu.multiplies_by_lane), MOST_SUMS // vectors, 14, rows)
             shapes += [Tile(height, vectors, fold) for height in range(max(1, tallest - 2), tallest + 1)]
     return best_tiles(shapes, cpu, rows, depth, columns, count)
 
@@ -174,6 +177,8 @@ class Sums:
             return [run, depth % run] if isinstance(depth, int) and depth % run else [run]
         if isinstance(depth, int) and depth < 2 * UNROLL:
             return [depth]
+        if reads_lanes(self._arithmetic, current().cpu):
+            return self.lanes, 1
         return (UNROLL if len(self.registers) * len(self.registers[0]) <= 16 else UNROLL // 2) * self.fold, self.fold
 
     def _step(self, sums: Grid, left: Array, right: Array, terms: int, columns: Index | None) -> None:
@@ -183,10 +188,10 @@ class Sums:
             return
         is_short = self._arithmetic.run > 0
         running = [[constant(0, "int32", self.lanes) for _ in row] for row in sums] if is_short else sums
+        broadcasts = [self._broadcasts(left, r, terms) for r in range(len(sums))]
         for k in range(0, terms, self.fold):
             weights = self._weights(right, k, columns)
-            for r, row in enumerate(running):
-                x = self._broadcast(left.at(r, k))
+            for row, x in zip(running, map(next, broadcasts)):
                 row[:] = [self._arithmetic.dot(x, w, total) for w, total in zip(weights, row)]
         if is_short:
             sums[:] = [[*map(carried, *rows)] for rows in zip(running, sums)]
@@ -209,9 +214,23 @@ class Sums:
         starts = range(0, len(self.registers[0]) * self.lanes, self.lanes)
         return [widened(right.at(k, at).load(count=None if columns is None else columns - at)) for at in starts]
 
+    def _broadcasts(self, left: Array, row: int, terms: int) -> Iterator[Val]:
+        """Those of a row's words in turn. If a multiplication can pick a lane, one load serves several."""
+        step = left.strides[1]
+        is_dense = isinstance(step, int) and step * np.dtype(left.data.dtype).itemsize == 4
+        by_lane, k = is_dense and reads_lanes(self._arithmetic, current().cpu), 0
+        while by_lane and terms - k > 1:
+            words = self._words(left.at(row, k)).load(self.lanes if terms - k >= self.lanes else 2)
+            yield from (words.shuffle([lane] * self.lanes) for lane in range(words.lanes))
+            k += words.lanes
+        yield from (self._broadcast(left.at(row, rest)) for rest in range(k, terms, self.fold))
+
+    def _words(self, element: Pointer) -> Pointer:
+        return element if self._arithmetic is FLOAT32 else element.as_type("int32")
+
     def _broadcast(self, element: Pointer) -> Val:
         if self.fold == 1:
-            return (element if self._arithmetic is FLOAT32 else element.as_type("int32"))[0].splat(self.lanes)
+            return self._words(element)[0].splat(self.lanes)
         return element.load(2).bits_as("float64").splat(self.lanes // 2).bits_as("float32")
 
 

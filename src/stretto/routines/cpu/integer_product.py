@@ -20,7 +20,7 @@ from stretto.routines.forward import Kernel
 
 
 def exact_arithmetic(cpu: Cpu) -> dots.Arithmetic:
-    return dots.INT16 if dots.saturates_bytes(cpu) else dots.INT8
+    return dots.INT8 if dots.has_exact_bytes(cpu) else dots.INT16
 
 
 def zero_point(kernel: Kernel, layer: Node) -> int | Val:

@@ -1,7 +1,7 @@
-"""Products in bfloat16, int16 and int8, from and to float32.
+"""Products in bfloat16, float16, int16 and int8, from and to float32.
 
-For integers, each part of each row gets a scale from its own values, so nothing is clipped, nothing can overflow, and
-no row affects another. Pairing (see ``paired.py``) is exact in integers.
+Except in bfloat16, each part of each row gets a scale from its own values, so nothing is clipped, nothing can overflow,
+and no row affects another. Pairing (see ``paired.py``) is exact in integers.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from stretto.codegen.values import Index, Val, constant, equal, fma, intrinsic, 
 from stretto.graph.dims import ceil_div, round_up
 from stretto.routines.cpu.contraction import Sums, is_paired, lane_totals
 from stretto.routines.cpu.precisions import (
-    NORM,
     Activations,
     Precision,
     as_words,
@@ -103,7 +102,9 @@ class BfloatProduct(NarrowProduct):
 
 
 class IntegerProduct(NarrowProduct):
-    """A term is ``(x − centre) / smoothing / scale``, plus an offset that makes bytes unsigned."""
+    """A term is ``(x − centre) / smoothing / scale``, plus an offset that gives bytes the processor's range."""
+
+    rounds_weights = True
 
     def __init__(
         self,
@@ -115,20 +116,23 @@ class IntegerProduct(NarrowProduct):
         known: Activations,
     ) -> None:
         self.arithmetic, is_paired_tile = precision.arithmetic, blocking.tile.paired
-        self.is_bytes = precision.is_bytes
+        self.is_bytes, self.norm = precision.is_bytes, precision.norm
         (self.peak, weight_peak), (matrices, length, columns) = precision.limits(blocking.tile), weights.shape
         self.parts = ceil_div(length, blocking.part)
         is_unsigned = self.is_bytes and known.is_rectified
         centre = np.zeros_like(known.mean) if is_unsigned else known.mean
         factors = smoothing(weights, known.spread + abs(known.mean - centre))
         rounded = _padded(np.multiply(weights, factors[..., None], order="C"), blocking.part)
-        by_column = quantize_columns(rounded, weight_peak, safe_scales(rounded, self.parts, precision))
+        by_column = quantize_columns(
+            rounded, weight_peak, safe_scales(rounded, self.parts, precision), self.rounds_weights
+        )
         if known.mean.any():  # The mean's share is computed from the weights before rounding.
             seen = ((known.mean - centre) / factors)[:, None] @ rounded[:, :length] * by_column[:, None]
             bias = (0 if bias is None else bias) + (known.mean[:, None] @ weights - seen)[:, 0]
         # By a word's parity. Paired bytes are unsigned in even words of a row, and in odd words of the weights.
         half = (self.peak + 1) * self.is_bytes
         self.offsets = np.array([half, 0 if is_paired_tile else half]) - half * is_unsigned
+        self.offsets -= 128 * (self.is_bytes and dots.takes_signed_bytes(kernel.function.cpu))
         self.peak += half * is_unsigned
         words = rounded.reshape(matrices, self.parts, -1, 1 + is_paired_tile, self.arithmetic.terms, columns)
         starts = [-sum(o * _total(words[:, :, :, p]) for p, o in enumerate(self.offsets[: words.shape[3]]) if o)]
@@ -195,7 +199,7 @@ class IntegerProduct(NarrowProduct):
         largest = lane_totals(measures, larger_size)
         if self.is_bytes:
             return largest * (1 / self.peak)
-        return intrinsic("sqrt", maximum(largest * self.peak**-2, lane_totals(measures) * NORM**-2))
+        return intrinsic("sqrt", maximum(largest * self.peak**-2, lane_totals(measures) * self.norm**-2))
 
     def _round(self, source: Pointer, length: int, inverse: Val, target: Pointer, notes: Pointer) -> None:
         lanes, crosses = self.cpu.lanes, Variable(constant(0, "int32", self.cpu.lanes))
@@ -235,11 +239,32 @@ class IntegerProduct(NarrowProduct):
         for is_first in either(equal(k, 0)):
 
             def total(r: int, v: int) -> Val:
-                factors = integers[r][v].to("float32"), notes.at(0, 0, r)[SCALE]
+                factors = self._as_float(integers[r][v]), notes.at(0, 0, r)[SCALE]
                 return operator.mul(*factors) if is_first else fma(*factors, self.resume(row)(r, v))
 
             scaled.start(total)
         super().end_tile(scaled, panel, row, k, finish)
+
+    def _as_float(self, total: Val) -> Val:
+        return total.to("float32")
+
+
+class Float16Product(IntegerProduct):
+    """Scaled like int16, since its sums are in float16 too."""
+
+    rounds_weights = False
+
+    def _round(self, source: Pointer, length: int, inverse: Val, target: Pointer, notes: Pointer) -> None:
+        def rounded(k: Index, count: int) -> Val:
+            x = (source + k).load() * inverse if count else constant(0, lanes=self.cpu.lanes)
+            return x.to("float16").bits_as("uint16").to("int32")
+
+        for _ in self.write_words(target, length, rounded):
+            pass
+
+    def _as_float(self, total: Val) -> Val:
+        halves = total.bits_as("float16").to("float32")
+        return halves.shuffle(range(0, halves.lanes, 2)) + halves.shuffle(range(1, halves.lanes, 2))
 
 
 def _total(words: np.ndarray) -> np.ndarray:
@@ -263,4 +288,5 @@ def narrow_product(
     """``blocking.part`` counts terms."""
     if precision.arithmetic is dots.BFLOAT16:
         return BfloatProduct(kernel, weights, bias, blocking)
-    return IntegerProduct(kernel, weights, bias, blocking, precision, known)
+    kind = Float16Product if precision.arithmetic is dots.FLOAT16 else IntegerProduct
+    return kind(kernel, weights, bias, blocking, precision, known)

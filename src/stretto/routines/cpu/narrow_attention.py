@@ -29,7 +29,8 @@ class NarrowAttention(Attention):
 
     def params_recipe(self) -> Recipe | None:
         q, _, *v = (view.shape for view in self.layer.attrs["views"])
-        return super().params_recipe() if v and (not isinstance(q[2], int) or q[2] > FEW_QUERIES) else None
+        pays = dots.is_faster_than_floats(dots.INT16, self.cpu) and (not isinstance(q[2], int) or q[2] > FEW_QUERIES)
+        return super().params_recipe() if v and pays else None
 
     def converts(self, value: Value) -> bool:
         return value not in self.layer.inputs[3:]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from stretto.codegen import dots
 from stretto.codegen.control import loop
 from stretto.codegen.memory import Array, Pointer, Variable
 from stretto.codegen.values import Index, Val, constant, fma, maximum
@@ -58,7 +59,7 @@ class _NarrowWindows(Windows):
         arithmetic, (self.peak, weight_peak) = stem.precision.arithmetic, stem.peaks
         self.arithmetic = replace(arithmetic, run=min(arithmetic.run, 1))  # A line of a window has few words.
         terms = self.arithmetic.terms
-        self.offset = 128 * stem.precision.is_bytes
+        self.offset = 128 * (stem.precision.is_bytes and not dots.takes_signed_bytes(stem.cpu))
         padded = np.pad(stem.w, [(0, 0), (0, 0), (0, 0), (0, -stem.w.shape[3] % terms)])
         weights = np.array(padded.transpose(2, 1, 3, 0).reshape(1, -1, len(padded)))
         # Rounding may add half to each weight.

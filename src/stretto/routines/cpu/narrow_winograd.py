@@ -1,4 +1,4 @@
-"""Winograd's convolution with its products in int16 or int8."""
+"""Winograd's convolution with its products in float16, int16 or int8."""
 
 from __future__ import annotations
 
@@ -49,6 +49,7 @@ class NarrowWinograd(Winograd):
 
 # Larger patches magnify errors more than bytes can bear.
 SIZES = {
+    "Float16": (2, 4),
     "Int16": (2, 3, 4, 5, 6),
     "Int8": (2, 4),
     "Int8Paired": (2, 3, 4),

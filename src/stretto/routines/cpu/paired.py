@@ -62,6 +62,8 @@ def suits_pairing(weights: np.ndarray) -> bool:
 
 def paired_tiles(cpu: Cpu, rows: int, depth: int, columns: int, count: int = 3) -> list[str]:
     """Registers hold two rows of weights, two broadcasts and two sums of them, beside the tile."""
+    if cpu.multiplies_by_lane:  # Pairing would need broadcasts, and adds on the multipliers' own pipes.
+        return []
     shapes = []
     for width in range(2, min(ceil_div(columns, cpu.lanes), 4) + 1):
         tallest = min((cpu.registers - 2 * width - 4) // width, rows)

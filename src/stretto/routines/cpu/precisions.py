@@ -13,12 +13,14 @@ from stretto.graph import Value
 from stretto.routines.cpu.contraction import Tile, ranked_tiles
 from stretto.routines.cpu.matrices import is_rectified
 from stretto.routines.cpu.paired import paired_tiles
+from stretto.routines.cpu.squares import square_tiles
 from stretto.routines.routine import Machine
 
 NORM = 46_000  # The products of two vectors that are this long add up to less than 2³¹.
+FLOAT16_NORM = 240  # Likewise for float16, with room for the rounding of each sum.
 ROUNDING = 1 / math.sqrt(12)  # The typical error of rounding to a whole number.
 CREST = 3.5  # The typical ratio of a row's largest value to its root mean square.
-BFLOAT16_NOISE = 1.7e-3
+BFLOAT16_NOISE, FLOAT16_NOISE = 1.7e-3, 2.1e-4
 FAINTEST = 0.1  # A channel that was quiet in calibration may not stay so, and counts as this share of the average.
 
 
@@ -38,6 +40,11 @@ class Precision:
         return self.arithmetic.term == "int8"
 
     @property
+    def norm(self) -> int:
+        """For 16-bit terms, how long a part of a row or of a column may be."""
+        return FLOAT16_NORM if self.arithmetic is dots.FLOAT16 else NORM
+
+    @property
     def room(self) -> int:
         """What the weights of one sign may add up to in a run, so that no activations overflow 16 bits with them."""
         return 32767 // (2 * self.peaks[0] + 1) - self.arithmetic.run  # Rounding may add half to each.
@@ -49,12 +56,14 @@ class Precision:
         if self.is_bytes:
             is_short = self.arithmetic.run > 0
             return dots.has_integer_dots(cpu) if True in self.pairing else is_short == dots.saturates_bytes(cpu)
-        return self.arithmetic is not dots.BFLOAT16 or dots.has_bfloat_dots(cpu)
+        return dots.is_faster_than_floats(self.arithmetic, cpu)
 
     def tiles(self, cpu: Cpu, rows: int, depth: int, columns: int, spare: int = 0) -> list[str]:
         words = 2 * math.ceil(depth / self.arithmetic.terms / 2)
-        spare += 0 if dots.has_integer_dots(cpu) else 2  # For products on their way to the sums.
+        spare += dots.spare_registers(cpu)
         plain = ranked_tiles(cpu, rows, words, columns, count=2, spare=spare) if False in self.pairing else []
+        if self.is_bytes and plain and (squares := square_tiles(cpu, rows, words, columns, spare)):
+            return squares + plain[:1]
         can_pair = True in self.pairing and dots.has_integer_dots(cpu) and words >= 16
         paired = paired_tiles(cpu, rows, words, columns) if can_pair else []
         return paired + plain[:1] if paired and words >= 32 else plain + paired[:1]
@@ -65,14 +74,14 @@ class Precision:
     def part(self, cpu: Cpu, tile: Tile, depth: int, wish: int) -> int:
         """The number of terms that share a scale: about the wish, and such that little is padded."""
         if depth <= 1.3 * wish:
-            return depth + -depth % (self.arithmetic.terms * (1 + tile.paired))
+            return depth + -depth % (self.arithmetic.terms * (1 + (tile.paired or tile.square)))
         step = self.arithmetic.terms * cpu.lanes
         options = range(max(step, wish // 2 // step * step), 3 * wish // 2 + 1, step)
         return min(options, key=lambda size: (-depth % size, abs(size - wish)))
 
     def depths(self, cpu: Cpu, depth: int) -> list[int]:
-        """Wishes for ``part`` that make a difference. In int16, shorter parts are slower but more accurate."""
-        wishes = (256, 512, 128, 64) if self.arithmetic is dots.INT16 else (1024, 512)
+        """Wishes for ``part`` that make a difference. In 16 bits, shorter parts are slower but more accurate."""
+        wishes = {dots.INT16: (256, 512, 128, 64), dots.FLOAT16: (128, 256, 64)}.get(self.arithmetic, (1024, 512))
         return sorted(
             {self.part(cpu, Tile(1, 1), depth, wish): wish for wish in wishes[::-1]}.values(), key=wishes.index
         )
@@ -85,6 +94,8 @@ class Precision:
         """The relative error of a product, on normal data."""
         if self.arithmetic is dots.BFLOAT16:
             return math.sqrt(2) * BFLOAT16_NOISE
+        if self.arithmetic is dots.FLOAT16:  # Both factors are rounded, and then every sum.
+            return FLOAT16_NOISE * math.sqrt(2 + part / 4)
         steps = [max(CREST / peak, math.sqrt(part) / NORM) for peak in self.limits(tile)]
         if run := self.arithmetic.run:  # The largest total is about three deviations above the mean.
             steps[1] = max(steps[1], (0.8 * run + 2.5 * math.sqrt(run)) / self.room)
@@ -93,6 +104,7 @@ class Precision:
 
 PRECISIONS = {
     "Bfloat16": Precision("bfloat16", "gemm", dots.BFLOAT16),
+    "Float16": Precision("float16", "gemm", dots.FLOAT16, (FLOAT16_NORM, FLOAT16_NORM)),
     "Int16": Precision("int16", "gemm", dots.INT16, (32_766, 32_766), (False, True)),
     "Int8": Precision("qint8", "gemm", dots.INT8, (127, 127)),
     "Int8Paired": Precision("qint8", "paired", dots.INT8, (127, 127), (True,)),
@@ -134,7 +146,7 @@ def safe_scales(weights: np.ndarray, parts: int, precision: Precision) -> np.nda
     """The least for each column under which no sum over one of its parts can overflow."""
     cut = weights.reshape(len(weights), parts, -1, weights.shape[2])
     if not precision.is_bytes:
-        return np.sqrt(np.einsum("mpkn,mpkn->mpn", cut, cut).max(1)) / NORM
+        return np.sqrt(np.einsum("mpkn,mpkn->mpn", cut, cut).max(1)) / precision.norm
     if not (run := precision.arithmetic.run):
         return 0.0
     padded = np.pad(cut, [(0, 0), (0, 0), (0, -cut.shape[2] % (4 * run)), (0, 0)])

@@ -17,6 +17,7 @@ from stretto.graph import Dim, Expr
 from stretto.graph.dims import ceil_div, round_up
 from stretto.routines.cpu.contraction import Grid, Sums, Tile, pack_panels, panel_at, put_into, store_tile
 from stretto.routines.cpu.lookahead import LEAD, Lookahead, PacedLookahead, Region
+from stretto.routines.cpu.squares import SquareSums
 from stretto.routines.forward import Kernel
 
 Finish = Callable[[Index, Grid], None]
@@ -127,7 +128,7 @@ class Product:
                 else Lookahead(following, part * passes)
             )
             for row, height in tiles(count, heights):
-                sums = Sums(height, panel.width, tile, self.arithmetic)
+                sums = (SquareSums if tile.square else Sums)(height, panel.width, tile, self.arithmetic)
                 self.begin_tile(sums, panel, row, k)
                 terms = self.terms(left, row, k), weights.starting_at(k), part
                 sums.add_products(*terms, ahead=[own, *ahead])

@@ -25,15 +25,18 @@ from stretto.routines.cpu.integer_product import ExactProduct, exact_arithmetic,
 from stretto.routines.cpu.matrices import Gather, Matrices, Windowed, is_pointwise
 from stretto.routines.cpu.product import Blocking, Panel, odd_pitch
 from stretto.routines.cpu.rows import Sink, is_inside, unravel
+from stretto.routines.cpu.squares import square_tiles
 from stretto.routines.forward import Kernel
 from stretto.routines.layout import LAST
 from stretto.routines.routine import Params, register
 
+LIFTS = {("int8", "uint8"): 128, ("uint8", "int8"): -128}
+
 
 @register
 class IntegerGemm(Gemm):
-    """Unsigned bytes are read where they lie. Signed ones are lifted by 128 as they are gathered, and all are widened
-    to int16 where products of bytes would saturate. ``depth`` counts words."""
+    """Bytes of the processor's signedness are read where they lie. The others are moved by 128 as they are gathered,
+    and all are widened to int16 where products of bytes would saturate. ``depth`` counts words."""
 
     name = "integer"
     ops = INTEGER_PRODUCTS  # type: ignore[assignment]
@@ -45,14 +48,17 @@ class IntegerGemm(Gemm):
         self.arithmetic = exact_arithmetic(self.cpu)
         self.groups, self.rows, self.columns = matrices.groups, matrices.rows, matrices.columns
         self.depth = ceil_div(matrices.depth, self.arithmetic.terms)
-        self.term = "uint8" if self.arithmetic is dots.INT8 else "int16"
+        self.term = (
+            "int16" if self.arithmetic is dots.INT16 else "int8" if dots.takes_signed_bytes(self.cpu) else "uint8"
+        )
         matrices.in_place &= matrices.x.dtype == self.term and matrices.depth % self.arithmetic.terms == 0
         matrices.operands += _computed_zero(self.layer)
         return functions.is_native(self.layer.epilogue)
 
     def tiles(self, rows: int) -> list[str]:
         rows = rows if isinstance(self.rows, int) else max(rows, 12)
-        return ranked_tiles(self.cpu, rows, self.depth, self.columns, spare=0 if dots.has_integer_dots(self.cpu) else 2)
+        sizes = self.cpu, rows, self.depth, self.columns
+        return square_tiles(*sizes) + ranked_tiles(*sizes, spare=dots.spare_registers(self.cpu))
 
     def operations(self) -> int:
         return 2 * self.matrices.w.size * self.machine.typical(self.rows)
@@ -61,7 +67,7 @@ class IntegerGemm(Gemm):
         return self.groups * self.row_bytes() * self.columns
 
     def prepare(self, kernel: Kernel, block: Block, number: Index) -> Multiply:
-        lift = 128 if (self.matrices.x.dtype, self.term) == ("int8", "uint8") else 0
+        lift = LIFTS.get((str(self.matrices.x.dtype), self.term), 0)
         blocking, zero = Blocking(self.tile, self.rows, self.height, self.part), zero_point(kernel, self.layer) + lift
         product = ExactProduct(kernel, self.weights(), self.matrices.bias(), blocking, zero)
         sink, left = Sink.of(kernel, self.layer, self.matrices.layout), self._words(kernel, product, block, number)
@@ -127,9 +133,8 @@ def _copy_terms(source: Pointer, target: Pointer, count: int) -> None:
 
     def copy_at(start: Index) -> None:
         x = (source + start).load(lanes)
-        (target + start).store(
-            x.to(target.dtype) ^ 128 if (x.dtype, target.dtype) == ("int8", "uint8") else x.to(target.dtype)
-        )
+        lift = LIFTS.get((x.dtype, target.dtype), 0)
+        (target + start).store(x.to(target.dtype) + lift)
 
     for start in (range if count <= 8 * lanes else loop)(0, count - lanes, lanes):
         copy_at(start)
@@ -162,4 +167,4 @@ class IntegerDepthwise(Depthwise):
 
     def multiply_add(self, kernel: Kernel) -> Callable[[Val, Val, Val], Val]:
         zero = zero_point(kernel, self.layer)
-        return lambda x, w, total: dots.INT16.dot(x.to("int32") - zero, w, total)
+        return lambda x, w, total: dots.multiply_add_shorts(x.to("int32") - zero, w, total)
