@@ -14,12 +14,14 @@ from stretto.plan import Plan, Step
 from stretto.widths import wide_steps
 
 if TYPE_CHECKING:
+    from stretto.exporting.files import Exported, export
     from stretto.routines.forward import Forward
     from stretto.routines.routine import Routine
     from stretto.tuning.optimizer import Optimizer
     from stretto.tuning.profiler import Profiler
 
 __all__ = [
+    "Exported",
     "Forward",
     "Graph",
     "InputError",
@@ -35,6 +37,7 @@ __all__ = [
     "Routine",
     "Step",
     "StrettoError",
+    "export",
     "load",
     "read",
     "tune",
@@ -43,6 +46,8 @@ __all__ = [
 
 # These bring in ONNX and the compiler, which a cached model does not need.
 _ON_DEMAND = {
+    "Exported": "exporting.files",
+    "export": "exporting.files",
     "Forward": "routines.forward",
     "Routine": "routines.routine",
     "Optimizer": "tuning.optimizer",

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stretto.codegen.cpu import host
 from stretto.errors import OptionError, PlanError, PlanWarning
 from stretto.graph import Graph
 from stretto.model import Model
@@ -17,6 +16,7 @@ from stretto.origin import Digests, Origin, Source
 from stretto.plan import Plan
 from stretto.plan_store import find_plan
 from stretto.runtime import cache
+from stretto.runtime.basics import known_host
 from stretto.runtime.stored import fetch_program, store_program
 
 if TYPE_CHECKING:
@@ -61,13 +61,10 @@ def load(
 def load_origin(
     origin: Origin, settings: Options, plan: Plan | None = None, state: Mapping[str, str] | None = None
 ) -> Loaded:
-    if (digest := origin.digest()) and plan is None:
-        try:
-            plan = find_plan(digest, settings)
-        except PlanError as error:
-            warnings.warn(str(error), PlanWarning, stacklevel=3)
+    digest = origin.digest()
+    plan = plan or stored_plan(digest, settings)
     choices = plan, plan and plan.scales, settings.routines
-    key = cache.key_of("program", digest, choices, host(settings.isa), settings.thread_count)
+    key = cache.key_of("program", digest, choices, known_host(settings.isa), settings.thread_count)
     entry = fetch_program(key) if digest else None
     if entry and entry[1]["weight_files"] == origin.weight_digests(entry[1]["weight_files"]):
         program, notes = entry
@@ -89,6 +86,14 @@ def load_origin(
     for notice in notes["notices"]:
         warnings.warn(notice, PlanWarning, stacklevel=3)
     return Loaded(model, digest, notes["weight_files"], notes["interface"])
+
+
+def stored_plan(digest: str | None, settings: Options) -> Plan | None:
+    try:
+        return find_plan(digest, settings) if digest else None
+    except PlanError as error:
+        warnings.warn(str(error), PlanWarning, stacklevel=4)
+        return None
 
 
 def tune(

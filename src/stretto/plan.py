@@ -47,6 +47,8 @@ class Step:
     """The longer of its operations at the measured peak, and its bytes at the measured bandwidth."""
     error: float | None = None
     """As a candidate's."""
+    noises: Mapping[str, tuple[str, float]] = field(default_factory=dict)
+    """By the result of each layer that it rounds, the kind and the size of the relative error that this adds."""
     candidates: tuple[Candidate, ...] = field(default=(), repr=False)
     bodies: Mapping[str, Plan] = field(default_factory=dict)
     """For control flow, the plan of each body. Their times are part of this step's."""
@@ -141,6 +143,7 @@ def _step(data: dict[str, Any]) -> Step:
     data |= {key: tuple(map(str, data[key])) for key in ("layers", "values")}
     data |= {"numbers": tuple(map(int, data["numbers"])), "params": dict(data["params"]), "candidates": candidates}
     data |= {key: str(data[key]) for key in ("op", "routine")}
+    data |= {"noises": {value: (str(kind), float(size)) for value, (kind, size) in data.get("noises", {}).items()}}
     data |= {"bodies": {role: _plan(body) for role, body in data["bodies"].items()}}
     step = Step(**data)
     _check_numbers(step.time, step.floor, step.error, *(c.time + c.covers + (c.error or 0) for c in candidates))

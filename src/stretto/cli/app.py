@@ -11,6 +11,7 @@ from stretto import PlanWarning, StrettoError
 from stretto.cli.bench import BenchCommand, bench
 from stretto.cli.demo import demo
 from stretto.cli.display import notify
+from stretto.cli.export import export
 from stretto.cli.inspect import inspect
 from stretto.cli.routines import routines
 from stretto.cli.run import run
@@ -59,6 +60,7 @@ app.command()(run)
 app.command(cls=BenchCommand)(bench)
 app.command()(routines)
 app.command()(inspect)
+app.command()(export)
 app.command()(demo)
 
 

@@ -18,10 +18,15 @@ Samples = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option(metavar="[NAME=]SIZES", help="An input's sizes, as in x=1,3,640,640 or 1x3x640x640. Repeatable."),
+    typer.Option(
+        "--shapes",
+        "--shape",
+        metavar="[NAME=]SIZES",
+        help="An input's sizes, as in x=1,3,640,640 or 1x3x640x640. Repeatable.",
+    ),
 ]
 Threads = Annotated[int | None, typer.Option(help="How many threads to use. By default, one for each core.")]
-Isa = Annotated[str | None, typer.Option(help="The widest instruction set to use: avx512, avx2 or generic.")]
+Isa = Annotated[str | None, typer.Option(help="The widest instruction set to use: avx512, avx2, neon or generic.")]
 TimeBudget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Settle for the best plan found by then.")]
 Routines = Annotated[
     list[str] | None,

@@ -45,5 +45,6 @@ class Pool(IntEnum):
     BUSY = 0
     JOB = LINE_WORDS
     EPOCH = LINE_WORDS + 1
+    STOPPING = LINE_WORDS + 2
     INSIDE = 2 * LINE_WORDS  # Workers that may be reading the job.
     WORKERS = 3 * LINE_WORDS  # A line for each thread: whether it sleeps, then its lock.

@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from stretto.codegen.cpu import LINE
+from stretto.runtime.program import Program
+
 MOST_WASTE = 16  # A small buffer does not occupy a slot that is more times its size than this.
 
 
@@ -42,3 +47,10 @@ def assign_slots(lifetimes: Sequence[Lifetime]) -> list[int]:
             free.remove(slot)
         slots[index], tenants[slot], capacity[slot] = slot, index, max(capacity[slot], buffer.size)
     return slots
+
+
+def arena_offsets(program: Program, numbers: Sequence[int], threads: int) -> np.ndarray:
+    """Where each slot starts, then each thread's scratch, and where the arena ends."""
+    # An extra line each keeps buffers of equal size out of each other's cache sets.
+    regions = [*program.slots, *[program.scratch] * threads]
+    return LINE * np.cumsum([0, *(max(0, 0, *(numbers[i] for i in region)) // LINE + 2 for region in regions)])

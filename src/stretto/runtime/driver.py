@@ -7,34 +7,62 @@ threads have arrived, so a thread that is asleep or has no core holds nothing up
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from stretto.codegen.control import arguments, call, either, finish, loop, repeat_while, when
 from stretto.codegen.cpu import Cpu
 from stretto.codegen.function import Function
 from stretto.codegen.hardware import denormals_flushed, nanoseconds, wait_while
 from stretto.codegen.memory import Pointer, Variable
-from stretto.codegen.values import Index, Val, as_value, where
+from stretto.codegen.values import Index, Val, where
 from stretto.runtime.abi import LINE_WORDS, Context, Job, Pool, StageRow
 
 SPIN_NANOSECONDS = 1_000_000  # How long an idle worker stays awake.
 FROM_THE_END = 1 << 32  # A claims word counts the tasks taken from the start below this, and from the end above.
 
 
-def driver(cpu: Cpu) -> Function:
-    """``(pool, job, thread)``: thread 0 runs the job and returns its ``FAILED``; any other serves for ever."""
+class Locks(NamedTuple):
+    """The imported functions with which a worker sleeps on its lock, and is woken. Waking early does no harm."""
+
+    acquire: str
+    release: str
+
+
+PYTHON_LOCKS = Locks("PyThread_acquire_lock", "PyThread_release_lock")
+
+
+def driver(cpu: Cpu, locks: Locks = PYTHON_LOCKS) -> Function:
+    """``(pool, job, thread)``: thread 0 runs the job and returns its ``FAILED``; any other serves until dismissed."""
     function = Function(cpu, 3)
     with function.writing():
         pool, job, thread = arguments()
+        failed = Variable(0)
         with denormals_flushed():
             for leads in either(thread.equals(0)):
                 if leads:
-                    _lead(Pointer.from_word(pool), Pointer.from_word(job))
+                    _lead(Pointer.from_word(pool), Pointer.from_word(job), locks)
+                    failed.value = Pointer.from_word(job)[Job.FAILED]
                 else:
-                    _serve(Pointer.from_word(pool), thread)
-        finish(Pointer.from_word(job)[Job.FAILED])
+                    _serve(Pointer.from_word(pool), thread, locks)
+        finish(failed.value)
     return function
 
 
-def _lead(pool: Pointer, job: Pointer) -> None:
+def dismiss(pool: Pointer, threads: Index, locks: Locks) -> None:
+    """Have all workers return from the driver."""
+    (pool + Pool.STOPPING).atomic("xchg", 1)
+    _wake(pool, threads, locks)
+
+
+def _wake(pool: Pointer, threads: Index, locks: Locks) -> None:
+    (pool + Pool.EPOCH).atomic("add", 1)
+    for thread in loop(1, threads):
+        worker = pool + Pool.WORKERS + thread * LINE_WORDS
+        with when(worker.atomic_load().differs(0)), when(worker.atomic("xchg", 0).differs(0)):
+            call(locks.release, worker[1])
+
+
+def _lead(pool: Pointer, job: Pointer, locks: Locks) -> None:
     threads = job[Job.THREADS]
     for line in loop(job[Job.FIRST] * (threads + 1), job[Job.STOP] * (threads + 1)):
         Pointer.from_word(job[Job.COUNTERS])[line * LINE_WORDS] = 0
@@ -45,11 +73,7 @@ def _lead(pool: Pointer, job: Pointer) -> None:
         has_pool.value = (pool + Pool.BUSY).atomic("xchg", 1).equals(0)
     with when(has_pool.value):
         (pool + Pool.JOB).atomic("xchg", job.word())
-        (pool + Pool.EPOCH).atomic("add", 1)
-        for thread in loop(1, threads):
-            worker = pool + Pool.WORKERS + thread * LINE_WORDS
-            with when(worker.atomic_load().differs(0)), when(worker.atomic("xchg", 0).differs(0)):
-                call("PyThread_release_lock", worker[1])
+        _wake(pool, threads, locks)
     _work(job, 0)
     with when(has_pool.value):
         (pool + Pool.JOB).atomic("xchg", 0)
@@ -57,14 +81,14 @@ def _lead(pool: Pointer, job: Pointer) -> None:
         (pool + Pool.BUSY).atomic("xchg", 0)
 
 
-def _serve(pool: Pointer, thread: Val) -> None:
+def _serve(pool: Pointer, thread: Val, locks: Locks) -> None:
     worker = pool + Pool.WORKERS + thread * LINE_WORDS
     seen, deadline = Variable(0), Variable(0)
 
     def is_idle() -> Val:
         return (pool + Pool.EPOCH).atomic_load().equals(seen.value)
 
-    with repeat_while(lambda: as_value(True)):
+    with repeat_while(lambda: (pool + Pool.STOPPING).atomic_load().equals(0)):
         wait_while(lambda: is_idle() & (nanoseconds() < deadline.value))
         with when(is_idle()):
             worker.atomic("xchg", 1)
@@ -73,7 +97,7 @@ def _serve(pool: Pointer, thread: Val) -> None:
             with when(~must_sleep.value):
                 must_sleep.value = worker.atomic("xchg", 0).equals(0)
             with when(must_sleep.value):
-                call("PyThread_acquire_lock", worker[1], 1)
+                call(locks.acquire, worker[1], 1)
             deadline.value = nanoseconds() + SPIN_NANOSECONDS
         seen.value = (pool + Pool.EPOCH).atomic_load()
         (pool + Pool.INSIDE).atomic("add", 1)

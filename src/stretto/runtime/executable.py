@@ -14,6 +14,7 @@ from stretto import system
 from stretto.codegen.cpu import LINE
 from stretto.errors import InputError
 from stretto.runtime.abi import LINE_WORDS, Context, Job, StageRow
+from stretto.runtime.arena import arena_offsets
 from stretto.runtime.linker import Linked
 from stretto.runtime.pool import shared_pool
 from stretto.runtime.program import Program
@@ -186,10 +187,7 @@ class Frame:
         self._stages[:, StageRow.TASKS] = tasks = numbers[self._tasks] * numbers[self._gates] * self._runs
         self._stages[:, StageRow.THREADS] = threads = np.clip(tasks, 1, self._allowed)
         self._job[Job.THREADS] = self._threads = int(threads.max(initial=1))
-        # An extra line each keeps buffers of equal size out of each other's cache sets.
-        regions = [*program.slots, *[program.scratch] * self._most_threads]
-        lines = [max(0, 0, *(values[i] for i in region)) // LINE + 2 for region in regions]
-        offsets = LINE * np.cumsum([0, *lines])
+        offsets = arena_offsets(program, values, self._most_threads)
         if offsets[-1] > len(self.arena):
             # Untouched pages cost nothing, whereas those of an outgrown arena must all be touched again.
             self.arena = system.allocate(int(offsets[-1]) * (GROWTH if len(self.arena) else 1))

@@ -36,10 +36,14 @@ def assemble(
     machine: Machine,
     guards: Sequence[Guard] = (),
     symbols: Mapping[str, tuple[int, int] | None] | None = None,
+    for_export: bool = False,
 ) -> Program:
-    """``symbols`` is as in a ``Graph``. By default they are those in the inputs' shapes."""
+    """``symbols`` is as in a ``Graph``. By default they are those in the inputs' shapes.
+
+    ``for_export``, the code stays LLVM assembly, and the numbers are those at the machine's sizes.
+    """
     sources = symbols_in([value for value, _ in inputs]) if symbols is None else symbols
-    assembler = _Assembler(Placement(steps, inputs, outputs), machine, list(sources))
+    assembler = _Assembler(Placement(steps, inputs, outputs), machine, list(sources), for_export)
     steps = [*map(copy.copy, steps)]
     with ExitStack() as acquired:
         for number, step in enumerate(steps):
@@ -71,7 +75,7 @@ def assemble(
         input_shapes=shapes(inputs),
         output_shapes=shapes(outputs),
         size_code=assembler.size_code(),  # After the last use of `index`, and before the tables are listed.
-        numbers=[0 if isinstance(size, Expr) else size for size in assembler.numbers],
+        numbers=assembler.known_numbers(),
         code=list(assembler.code),
         resets=[step.reset for step in steps if type(step).reset is not Routine.reset],
     )
@@ -97,8 +101,8 @@ def _occupancy(shared: frozenset[Dim], others: frozenset[Dim]) -> tuple[Dim, lis
 
 
 class _Assembler:
-    def __init__(self, placement: Placement, machine: Machine, symbols: list[str]) -> None:
-        self.placement, self.machine, self.symbols = placement, machine, symbols
+    def __init__(self, placement: Placement, machine: Machine, symbols: list[str], for_export: bool) -> None:
+        self.placement, self.machine, self.symbols, self.for_export = placement, machine, symbols, for_export
         self.numbers: dict[Dim, int] = {}
         self.code: dict[bytes, int] = {}
         self.scratch: dict[Dim, None] = {}
@@ -171,8 +175,13 @@ class _Assembler:
                 stages.append(made)
         return stages
 
+    def known_numbers(self) -> list[int]:
+        if self.for_export:
+            return [dims.evaluate(size, self.machine.sizes) for size in self.numbers]
+        return [0 if isinstance(size, Expr) else size for size in self.numbers]
+
     def size_code(self) -> int | None:
-        if not self.symbols:
+        if not self.symbols or self.for_export:
             return None
         function = Function(self.machine.cpu, 2)
         with function.writing():
@@ -183,7 +192,8 @@ class _Assembler:
         return self._code_of(function)
 
     def _code_of(self, function: Function) -> int:
-        return self.code.setdefault(compile_function(function), len(self.code))
+        code = function.text.encode() if self.for_export else compile_function(function)
+        return self.code.setdefault(code, len(self.code))
 
     def _address(self, buffer: Buffer, offset: Dim) -> tuple[int, int]:
         root, start = self._roots[buffer]

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stretto.codegen.cpu import host
+from stretto.codegen.cpu import Cpu, host
 from stretto.errors import ModelError, PlanError
-from stretto.graph import Graph, Node
+from stretto.graph import Graph
 from stretto.graph.fingerprint import fingerprint
 from stretto.ops.bodies import bodies_of
 from stretto.ops.control import flow_of
@@ -20,7 +20,6 @@ from stretto.ops.unifier import Unifier
 from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan, Step, decode_scales, encode_scales
 from stretto.routines.control import COMPILED, Control
-from stretto.routines.forward import STORES
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Machine, Routine
 from stretto.runtime.program import Program
@@ -28,6 +27,7 @@ from stretto.runtime.variants import Variants
 from stretto.signature import TensorInfo
 from stretto.tuning.assembly import assemble, info_of
 from stretto.tuning.catalog import Catalog
+from stretto.tuning.following import follow
 from stretto.tuning.preparation import (
     INTERFACE,
     IS_BODY,
@@ -37,11 +37,11 @@ from stretto.tuning.preparation import (
     observed,
     open_sizes,
     prepare,
+    prepare_fixed,
     prepare_for,
 )
 from stretto.tuning.recall import recalled
-from stretto.tuning.selection import Priced, Selection, describe, estimated, select
-from stretto.tuning.storage import storing
+from stretto.tuning.selection import describe, estimated, select
 
 
 class Compiled(NamedTuple):
@@ -72,16 +72,29 @@ class Body(Variants):
 
 def compile_graph(source: Graph, options: Options, plan: Plan | None) -> Compiled:
     """With the given plan, else the one saved in the graph, else a default plan."""
-    notices = []
+    plan, notices = _valid_plan(source, plan)
+    program, applied, more = _compile_general(source, options, plan, {})
+    return Compiled(program, applied, notices + more)
+
+
+def compile_for_export(
+    source: Graph, shapes: Mapping[str, tuple[int, ...]], options: Options, plan: Plan | None, target: Cpu
+) -> Compiled:
+    """Like ``compile_graph``, with all sizes compiled in. See ``assemble`` for the program's form."""
+    plan, notices = _valid_plan(source, plan)
+    program, applied, more = _compile(prepare_fixed(source, shapes), {}, options, plan, target)
+    return Compiled(program, applied, notices + more)
+
+
+def _valid_plan(source: Graph, plan: Plan | None) -> tuple[Plan | None, list[str]]:
     try:
         if plan is None and (saved := source.attrs.get("metadata", {}).get(METADATA_KEY)) is not None:
             plan = Plan.from_json(saved)
         if plan and plan.fingerprint and plan.fingerprint != fingerprint(source):
             raise PlanError("the graph or its weights have changed since the plan was made")
     except PlanError as error:
-        plan, notices = None, [f"{error}; using the default plan"]
-    program, applied, more = _compile_general(source, options, plan, {})
-    return Compiled(program, applied, notices + more)
+        return None, [f"{error}; using the default plan"]
+    return plan, []
 
 
 def specialize(
@@ -94,12 +107,12 @@ def specialize(
     return _compile(prepare_for(source, sample, is_exact), sample.sizes, _unnumbered(options), tuned).program
 
 
-def build(catalog: Catalog, steps: Sequence[Routine], is_kept: bool = False) -> Program:
+def build(catalog: Catalog, steps: Sequence[Routine], is_kept: bool = False, for_export: bool = False) -> Program:
     graph, machine = catalog.graph, catalog.machine
     if not all(COMPILED in step.layer.attrs for step in steps if isinstance(step, Control)):
         _compile_bodies(catalog, steps, Options(machine.threads, machine.cpu.isa, catalog.routines), None)
     inputs, outputs = ([(value, FIRST) for value in values] for values in (graph.inputs, graph.outputs))
-    make = partial(assemble, steps, inputs, outputs, machine, graph.guards, graph.symbols)
+    make = partial(assemble, steps, inputs, outputs, machine, graph.guards, graph.symbols, for_export)
     program = recalled(catalog, steps, make) if is_kept else make()
     declared = graph.attrs.get("declared", {})
     given = zip(graph.attrs[INTERFACE], graph.inputs)
@@ -117,11 +130,10 @@ def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
     for step in steps:
         bodies = step.layer.attrs.get(COMPILED, {})
         described.append(replace(describe(catalog, step), bodies={r: b.plan for r, b in bodies.items() if b.plan}))
-    processor = f"{machine.cpu.model}/{machine.cpu.isa}"
     used = {noise.layer.input(0).name for step in steps for noise in step.noises()}
     scales = encode_scales({name: array for name, array in machine.scales.items() if name in used})
     pinned = catalog.graph.attrs[PINNED]
-    return Plan(tuple(described), processor, machine.threads, dict(machine.sizes), pinned, scales=scales)
+    return Plan(tuple(described), machine.cpu.name, machine.threads, dict(machine.sizes), pinned, scales=scales)
 
 
 def _compile_general(source: Graph, options: Options, plan: Plan | None, inherited: Mapping[str, int]) -> Compiled:
@@ -131,12 +143,17 @@ def _compile_general(source: Graph, options: Options, plan: Plan | None, inherit
     return _compile(graph, sizes, options, plan)
 
 
-def _compile(graph: Graph, sizes: Mapping[str, int], options: Options, plan: Plan | None) -> Compiled:
+def _compile(
+    graph: Graph, sizes: Mapping[str, int], options: Options, plan: Plan | None, target: Cpu | None = None
+) -> Compiled:
+    """With a ``target``, the program is for export."""
     is_lossy, scales = (plan.tolerance is not None, decode_scales(plan.scales)) if plan else (False, {})
     catalog = Catalog(
-        graph, Machine(host(options.isa), options.thread_count, sizes, is_lossy, scales), options.routines
+        graph, Machine(target or host(options.isa), options.thread_count, sizes, is_lossy, scales), options.routines
     )
     steps = (follow(catalog, plan) if plan else select(catalog, lambda layer: estimated(catalog, layer))).steps
+    if target:
+        _refuse_python(steps)
     notices = _compile_bodies(catalog, steps, options, plan)
     applied = blank_plan(catalog, steps)
     if plan:
@@ -150,7 +167,13 @@ def _compile(graph: Graph, sizes: Mapping[str, int], options: Options, plan: Pla
             applied = replace(plan, steps=tuple(kept))
         applied = replace(applied, fingerprint=plan.fingerprint, tolerance=plan.tolerance, metric=plan.metric)
     is_whole = not (IS_BODY in graph.attrs or graph.attrs[PINNED] or any(step.runs_in_python for step in steps))
-    return Compiled(build(catalog, steps, is_kept=not is_whole), applied, notices)  # `load` keeps a whole one.
+    return Compiled(build(catalog, steps, not is_whole, bool(target)), applied, notices)  # `load` keeps a whole one.
+
+
+def _refuse_python(steps: Sequence[Routine]) -> None:
+    if layers := [step.layer for step in steps if step.runs_in_python]:
+        others = f", as do {len(layers) - 1} more" if layers[1:] else ""
+        raise PlanError(f"layer {layers[0].name!r} ({layers[0].op}) runs in Python{others}, so it cannot be exported")
 
 
 def _compile_bodies(catalog: Catalog, steps: Sequence[Routine], options: Options, plan: Plan | None) -> list[str]:
@@ -178,43 +201,6 @@ def _compile_bodies(catalog: Catalog, steps: Sequence[Routine], options: Options
 def _unnumbered(options: Options) -> Options:
     """Patterns with ``@`` count the layers of the main graph's general program."""
     return replace(options, routines=[pattern for pattern in options.routines if "@" not in pattern])
-
-
-def follow(catalog: Catalog, plan: Plan) -> Selection:
-    """A saved plan is only a wish: each choice must be one that this machine offers."""
-    wishes = {step.values: step for step in plan.steps if step.numbers}
-    # Recipes differ with the thread count, but their values are right for any.
-    machine = replace(catalog.machine, threads=plan.threads)
-    as_tuned = catalog if machine == catalog.machine else Catalog(catalog.graph, machine)
-
-    def candidates(layer: Node) -> list[Priced]:
-        others = [(routine, 1 + cost) for routine, cost in estimated(catalog, layer)]
-        if not (wish := wishes.get(tuple(value.name for value in layer.outputs))):
-            return others
-        allowed = {(offer.routine, offer.layers): offer for offer in catalog.offers[layer]}
-        for tuned in as_tuned.offers[layer]:
-            if (offer := allowed.get((tuned.routine, tuned.layers))) and len(offer.layers) == len(wish.numbers):
-                params = {name: _offered(wish.params.get(name), values) for name, values in tuned.recipe.items()}
-                is_allowed = any(start.get("layout") == params.get("layout") for start in offer.starts)
-                if is_allowed and (routine := offer.make(params)) and _is_as_wished(routine, wish, plan):
-                    stores = wish.params.get(STORES) if catalog.may_store_narrow(layer) else None
-                    return [(storing(routine, stores), 0.0), *others]
-        if wish.routine.endswith("/naive") and not catalog.is_restricted(layer):
-            return [(catalog.naive(layer), 0.0)]
-        return others
-
-    return select(catalog, candidates)
-
-
-def _is_as_wished(routine: Routine, wish: Step, plan: Plan) -> bool:
-    """A narrow routine must also round as it did, and which layers of a chain are narrow depends on the isa."""
-    is_same_chain = len(routine.layers) == 1 or plan.processor.endswith(f"/{routine.cpu.isa}")
-    rounds_alike = is_same_chain and routine.params.get("depth") == wish.params.get("depth")
-    return str(routine.descriptor) == wish.routine and (rounds_alike or not routine.is_narrow())
-
-
-def _offered(wish: object, values: Sequence[int | str]) -> int | str:
-    return next((value for value in values if value == wish), values[0])
 
 
 def _choice(step: Step) -> object:

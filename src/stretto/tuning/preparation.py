@@ -68,6 +68,11 @@ def prepare_for(source: Graph, sample: Sample, is_exact: bool = False) -> Graph:
     return graph
 
 
+def prepare_fixed(source: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+    """A prepared graph without symbols, for inputs of just these shapes."""
+    return prepare(replace(_with_shapes(source, shapes), symbols={}))
+
+
 def broken_guards(graph: Graph, sizes: Mapping[str, int]) -> list[Guard]:
     guards = list(graph.guards)
     for layer in graph.nodes:
@@ -116,9 +121,12 @@ def _evaluated(shape: Iterable[Dim], sizes: Mapping[str, Dim]) -> tuple[int, ...
 
 
 def _validate(source: Graph, sample: Sample) -> None:
-    shapes = {value.name: _evaluated(value.dims, sample.sizes) for value in source.inputs if value.is_sized}
+    _with_shapes(source, {x.name: _evaluated(x.dims, sample.sizes) for x in source.inputs if x.is_sized})
+
+
+def _with_shapes(source: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
     try:
-        inferred_copy(replace(source, guards=[]), shapes)
+        return inferred_copy(replace(source, guards=[]), shapes)
     except ModelError as error:
         given = ", ".join(f"{name!r} {format_shape(shape)}" for name, shape in shapes.items())
         raise InputError(f"the model cannot take the shapes {given}: {error}") from error

@@ -81,6 +81,7 @@ def describe(catalog: Catalog, routine: Routine) -> Step:
         params=dict(routine.params),
         numbers=tuple(catalog.numbers[layer] for layer in layers),
         values=tuple(value.name for value in routine.writes),
+        noises={noise.layer.output.name: (noise.kind, noise.size) for noise in routine.noises()},
     )
 
 

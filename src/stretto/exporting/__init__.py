@@ -1,0 +1,1 @@
+"""Plans as object files, for programs that run without Python."""
