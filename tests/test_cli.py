@@ -221,6 +221,12 @@ def test_routines_of_an_untuned_model(output_of):
     assert re.search(r"\n0 +Conv\S* +cpu\S+/naive", output_of("routines tuned.onnx --routine cpu/naive@0"))
 
 
+def test_inspect_prints_the_graph(output_of):
+    output = output_of("inspect open.onnx --ir")
+    assert output.startswith("Graph(%") and re.search(r"\n  %\d+ = \w+\(%.*\), shape=\[.*\], dtype=float32\n", output)
+    assert "?" not in output
+
+
 def test_inspect(output_of):
     output = output_of("inspect open.onnx --layers")
     patterns = [r"Opset +17", r"Parameters +528", r"Plan +none", r"image +float32 +\[n, 3, h, w\]", r"MatMul +1"]

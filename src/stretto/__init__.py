@@ -56,6 +56,8 @@ _ON_DEMAND = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "passes":
+        return importlib.import_module("stretto.passes")
     if name not in _ON_DEMAND:
         raise AttributeError(f"module 'stretto' has no attribute {name!r}")
     return getattr(importlib.import_module(f"stretto.{_ON_DEMAND[name]}"), name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,23 @@ from stretto import system
 from stretto.errors import InputError, OptionError, StrettoError
 from stretto.runtime.program import Program
 from stretto.signature import TensorInfo, format_shape
+from stretto.variables import Variables
 
 Arrays = dict[str, Any]
 
 
 class State:
-    """``links`` names the input that each of some outputs becomes."""
+    """``links`` names the input that each of some outputs becomes. The program's variables are linked too, and
+    ``outputs`` lacks those that only update them."""
 
     def __init__(self, program: Program, links: Mapping[str, str]) -> None:
         if not isinstance(links, Mapping):
             raise OptionError(f"state must map output names to input names, not be a {type(links).__name__}")
-        self.links, self._program = dict(links), program
+        self._variables = Variables.from_json(program.variables) if program.variables else None
+        updates, shown = self._variables or ({}, {info.name: info.name for info in program.outputs})
+        self.outputs = [replace(program.outputs[_find(program.outputs, y, "output")], name=n) for n, y in shown.items()]
+        self.links = links = {output: name for name, output in updates.items()} | dict(links)
+        self._program = program
         self._pairs = [
             (_find(program.outputs, y, "output"), _find(program.inputs, x, "input")) for y, x in links.items()
         ]
@@ -40,9 +47,23 @@ class State:
             self._kept = {name: results[output] for output, name in self.links.items()}
             for array in self._kept.values():
                 array.flags.writeable = False
-            return results
+            return {name: results[y] for name, y in self._variables.outputs.items()} if self._variables else results
         finally:
             self._lock.release()
+
+    def variables(self) -> Arrays:
+        """Before the first call, one has no content if that depends on the feed."""
+        known, contents = self._program.defaults | self._kept, {}
+        for info in self._program.inputs:
+            if not (self._variables and info.name in self._variables.updates):
+                continue
+            if info.name in known:
+                contents[info.name] = known[info.name].view()
+            elif info.shape is not None and all(isinstance(size, int) for size in info.shape):
+                contents[info.name] = np.zeros(info.shape, info.dtype)  # type: ignore[arg-type]
+        for array in contents.values():
+            array.flags.writeable = False
+        return contents
 
     def clear(self) -> None:
         self._acquire()

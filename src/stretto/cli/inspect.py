@@ -18,10 +18,15 @@ from stretto.signature import format_shape
 def inspect(
     model: arguments.ModelPath,
     layers: Annotated[bool, typer.Option("--layers", help="Also list the numbered layers after fusion.")] = False,
+    ir: Annotated[bool, typer.Option("--ir", help="Print only the graph as text, with shapes and types.")] = False,
 ) -> None:
     """Show a model's inputs, outputs, operators and parameters."""
     origin = Origin(model)
     graph = origin.read()
+    if ir and layers:
+        raise stretto.OptionError("--ir and --layers are different listings; give one of them")
+    if ir:
+        return _show_ir(graph)
     opsets = graph.attrs["source"].skeleton.opset_import
     nodes = [*_all_nodes(graph)]
     values = {*(value for node in nodes for value in node.reads), *graph.outputs}
@@ -44,6 +49,12 @@ def inspect(
     if layers:
         say()
         show_table(("Layer", "Op", "Result", "Source nodes"), _layer_rows(graph), ["Layer"])
+
+
+def _show_ir(graph: Graph) -> None:
+    from stretto.passes import infer_shape, infer_type, print_graph_ir
+
+    typer.echo(print_graph_ir(infer_shape(infer_type(graph)), ["shape", "dtype"]), nl=False)
 
 
 def _plan_facts(origin: Origin, graph: Graph) -> dict[str, str]:

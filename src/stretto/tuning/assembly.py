@@ -18,11 +18,11 @@ from stretto.codegen.llvm import compile_function
 from stretto.codegen.memory import Pointer
 from stretto.graph import Dim, Expr, Guard, Value, dims
 from stretto.graph.core import symbols_in
+from stretto.graph.lifetimes import Lifetime, assign_slots
 from stretto.routines.cpu.movement import Adapter
 from stretto.routines.forward import Buffer, Forward, Kernel, Place, compute_size
 from stretto.routines.layout import is_plain, nesting
 from stretto.routines.routine import Machine, Routine
-from stretto.runtime.arena import Lifetime, assign_slots
 from stretto.runtime.program import Binding, Program, Stage
 from stretto.signature import TensorInfo
 from stretto.tuning.catalog import SERIAL

@@ -42,6 +42,7 @@ from stretto.tuning.preparation import (
 )
 from stretto.tuning.recall import recalled
 from stretto.tuning.selection import describe, estimated, select
+from stretto.variables import VARIABLES_KEY
 
 
 class Compiled(NamedTuple):
@@ -121,7 +122,7 @@ def build(catalog: Catalog, steps: Sequence[Routine], is_kept: bool = False, for
         program.outputs = [replace(info, shape=declared.get(info.name)) for info in program.outputs]
     program.inputs = [_with_names(info, declared.get(info.name)) for info in program.inputs]
     program.outputs = [_with_names(info, declared.get(info.name)) for info in program.outputs]
-    program.defaults = graph.defaults
+    program.defaults, program.variables = graph.defaults, graph.attrs.get("metadata", {}).get(VARIABLES_KEY, "")
     return program
 
 

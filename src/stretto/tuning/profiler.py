@@ -16,6 +16,7 @@ from stretto.formats.samples import load_samples
 from stretto.graph import Graph, Node, Value, dims
 from stretto.ops.evaluation import trace_graph
 from stretto.options import Options
+from stretto.passes.runnable import runnable
 from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine
 from stretto.runtime import cache
 from stretto.tuning.catalog import Catalog, Offer
@@ -49,6 +50,7 @@ class Profiler:
         progress: Progress | None = None,
         started: float | None = None,
     ) -> None:
+        graph = graph if IS_BODY in graph.attrs else runnable(graph)
         self.source, self.options, self.started = graph, options or Options(), started
         self.progress: Progress = progress or (lambda *_: None)
         limit = MOST_SAMPLES * (16 if self.options.metric else 4 if self.options.is_lossy else 1)
