@@ -12,7 +12,7 @@ from stretto.errors import OptionError, PlanError, PlanWarning
 from stretto.graph import Graph
 from stretto.model import Model
 from stretto.options import Options
-from stretto.origin import Digests, Origin, Source
+from stretto.origin import Digests, Origin, Params, Source
 from stretto.plan import Plan
 from stretto.plan_store import find_plan
 from stretto.runtime import cache
@@ -32,15 +32,17 @@ class Loaded(NamedTuple):
     interface: dict[str, Any]
 
 
-def read(source: Source) -> Graph:
-    """The graph of an ONNX model, given as a path, an ``hf://`` address, bytes or a ``ModelProto``."""
-    return Origin(source).read()
+def read(source: Source, params: Params = None) -> Graph:
+    """The graph of a model. ONNX is given as a path, an ``hf://`` address, bytes or a ``ModelProto``; MXNet as the
+    path of its JSON file, with ``params`` if several lie beside it."""
+    return Origin(source, params=params).read_as_written()
 
 
 def load(
     source: Source,
     plan: Plan | None = None,
     *,
+    params: Params = None,
     state: Mapping[str, str] | None = None,
     options: Options | None = None,
     **keywords: Any,
@@ -55,7 +57,7 @@ def load(
             raise OptionError(f"{name} applies to tune; load does no tuning")
     if not isinstance(plan, Plan | None):
         raise OptionError(f"plan must be a Plan, not a {type(plan).__name__}")
-    return load_origin(Origin(source), settings, plan, state).model
+    return load_origin(Origin(source, params=params), settings, plan, state).model
 
 
 def load_origin(
@@ -102,6 +104,7 @@ def tune(
     shapes: Mapping[str, Sequence[int]] | None = None,
     progress: Progress | None = None,
     *,
+    params: Params = None,
     state: Mapping[str, str] | None = None,
     options: Options | None = None,
     **keywords: Any,
@@ -114,7 +117,7 @@ def tune(
     from stretto.tuning.optimizer import Optimizer
     from stretto.tuning.profiler import Profiler
 
-    graph = read(source)
+    graph = Origin(source, params=params).read()
     with Optimizer(Profiler(graph, settings, samples, shapes, progress, started)) as optimizer:
         plan = optimizer.optimize()
         return Model(optimizer.program, plan, settings, lambda: graph, state=state)

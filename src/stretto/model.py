@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,9 +58,14 @@ class Model:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the source model as ordinary ONNX, with the plan in its metadata."""
+        from stretto.formats.onnx_export import as_onnx
         from stretto.formats.onnx_writer import write_onnx
+        from stretto.graph.fingerprint import fingerprint
 
-        write_onnx(self._source(), path, {METADATA_KEY: self.plan.to_json()} if self.plan.fingerprint else {})
+        plan, graph = self.plan, as_onnx(source := self._source())
+        if plan.fingerprint and graph is not source:
+            plan = replace(plan, fingerprint=fingerprint(graph))
+        write_onnx(graph, path, {METADATA_KEY: plan.to_json()} if plan.fingerprint else {})
 
     def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         arrays = conform(self.inputs, feed, self._program.defaults)

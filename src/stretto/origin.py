@@ -11,29 +11,47 @@ from typing import TYPE_CHECKING, TypeAlias
 import xxhash
 
 from stretto import system
-from stretto.errors import ModelError
+from stretto.errors import ModelError, OptionError
 from stretto.formats import hub
 from stretto.formats.edits import Edits
+from stretto.formats.nnvm.files import Checkpoint, find_params, is_graph_file
 from stretto.graph import Graph
 
 if TYPE_CHECKING:
     import onnx
 
 Source: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Graph"
+Params: TypeAlias = "str | os.PathLike | None"
 Digests: TypeAlias = Mapping[str, str | None]
 
 
 class Origin:
-    """A source, with the edits to make to it. ``path`` is that of its file on this machine, if it has one."""
+    """A source, with the edits to make to it. ``path`` is that of its file on this machine, if it has one, and
+    ``params`` that of an MXNet graph's parameters."""
 
-    def __init__(self, source: Source, edits: Edits | None = None) -> None:
-        self._hub = hub.HubFile(source) if isinstance(source, str) and source.startswith(hub.SCHEME) else None
+    def __init__(self, source: Source, edits: Edits | None = None, params: Params = None) -> None:
+        if isinstance(source, Checkpoint):
+            source, params = source.graph, params or source.params
+        self._hub = _on_hub(source)
         self.source, self.edits = self._hub.path if self._hub else source, edits or Edits()
         self.path = Path(self.source).absolute() if isinstance(self.source, str | os.PathLike) else None
+        self.json_path = self.path if self.path and is_graph_file(self.path) else None
+        self.params = self._locate_params(params)
+        if self.json_path and self.params:
+            self.source = Checkpoint(self.json_path, self.params)
+
+    def _locate_params(self, params: Params) -> Path | None:
+        if params is None:
+            return self.json_path and find_params(self.json_path)
+        if not (self.json_path and isinstance(params, str | os.PathLike)):
+            raise OptionError("params is the path of a .params file, and goes with the path of an MXNet graph (.json)")
+        return remote.path if (remote := _on_hub(params)) else Path(params).absolute()
 
     def digest(self) -> str | None:
         """Of the content and the edits. Objects in memory have none, since they can change."""
         digest = _digest(self.path or self.source)
+        if digest and self.params:
+            digest = (weights := _digest(self.params)) and _digest(f"{digest} {weights}".encode())
         if not (digest and (edits := self.edits)):
             return digest
         arrays = [(name, a.dtype.name, a.shape, _digest(a.tobytes())) for name, a in sorted(edits.initializers.items())]
@@ -43,14 +61,26 @@ class Origin:
     def weight_digests(self, locations: Iterable[str]) -> Digests:
         return {name: _digest(self.path and self.path.parent / name) for name in locations}
 
+    def read_as_written(self) -> Graph:
+        """Like ``read``, but MXNet's nodes keep their own operators."""
+        if not self.json_path:
+            return self.read()
+        from stretto.formats.nnvm.checkpoint import read_checkpoint
+
+        if self.edits:
+            raise OptionError(f"sizes and initializers cannot be replaced in {self.path}; convert it to ONNX first")
+        return read_checkpoint(self.json_path, self.params)
+
     def read(self) -> Graph:
         from stretto.formats.onnx_reader import read_onnx
         from stretto.formats.onnx_source import load_source
 
-        if isinstance(self.source, Graph):
+        if isinstance(self.source, Graph) or self.json_path:
+            from stretto.formats.onnx_export import as_onnx
             from stretto.passes.runnable import runnable
 
-            return runnable(self.source)
+            graph = runnable(self.source if isinstance(self.source, Graph) else self.read_as_written())
+            return as_onnx(graph) if self.json_path else graph  # So a file gets the checks of an ONNX model.
         fetch = self._hub.fetch_beside if self._hub else None
         return read_onnx(load_source(self.source, self.edits, fetch))
 
@@ -60,6 +90,10 @@ class Origin:
         if self.digest() != digest or self.weight_digests(weight_digests) != weight_digests:
             raise ModelError(f"{self.path} has changed since it was loaded; load it again")
         return graph
+
+
+def _on_hub(source: object) -> hub.HubFile | None:
+    return hub.HubFile(source) if isinstance(source, str) and source.startswith(hub.SCHEME) else None
 
 
 def _digest(source: object) -> str | None:

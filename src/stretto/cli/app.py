@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 
 from stretto import PlanWarning, StrettoError
 from stretto.cli.bench import BenchCommand, bench
+from stretto.cli.checkpoints import convert, with_params
 from stretto.cli.demo import demo
 from stretto.cli.display import notify
 from stretto.cli.export import export
@@ -61,7 +62,10 @@ app.command(cls=BenchCommand)(bench)
 app.command()(routines)
 app.command()(inspect)
 app.command()(export)
+app.command()(convert)
 app.command()(demo)
+for _command in app.registered_commands:
+    _command.callback = _command.callback and with_params(_command.callback)
 
 
 @app.callback()

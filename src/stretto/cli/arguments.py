@@ -11,7 +11,9 @@ import typer
 from stretto.errors import OptionError, StrettoError
 from stretto.graph import Graph
 
-ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file or hf://OWNER/REPO/PATH, tuned or not.")]
+ModelPath = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file or hf://OWNER/REPO/PATH, tuned or not, or MXNet's JSON.")
+]
 Samples = Annotated[
     Path | None,
     typer.Option(help="Typical inputs: an .npz or .npy file, or a folder of .npz feeds. Seeded if left out."),

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import numpy as np
@@ -58,10 +60,13 @@ def bench(
     timers: dict[str, Callable[[float], list[float]]] = {"stretto": partial(time_calls, loaded.run, feeds)}
     differences = {}
     with ExitStack() as stack:
+        path = origin.path
+        if origin.json_path and names:  # The other engines read only ONNX.
+            loaded.save(path := Path(stack.enter_context(TemporaryDirectory()), "model.onnx"))
         for name in names:
             peer = stack.enter_context(closing(PeerProcess(name)))
             try:
-                differences[name] = _difference(outputs, peer.load(str(origin.path), threads, feeds))
+                differences[name] = _difference(outputs, peer.load(str(path), threads, feeds))
                 timers[name] = peer.time_calls
             except PeerError as error:
                 if name == names[-1] and not differences:

@@ -9,6 +9,7 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import counted, show_facts
+from stretto.origin import Origin
 
 
 def export(
@@ -35,7 +36,7 @@ def export(
         output,
         target=target,
         features=[word.strip() for item in features or () for word in item.split(",")],
-        shapes=arguments.parse_shapes(shapes, stretto.read(model)) if shapes else None,
+        shapes=arguments.parse_shapes(shapes, Origin(model).read()) if shapes else None,
         samples=samples,
         name=name,
         threads=threads,

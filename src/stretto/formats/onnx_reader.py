@@ -256,7 +256,7 @@ def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], o
     unifier = Unifier() if used & EXPANSIONS.keys() or any(needs_inference(op, opsets[""]) for _, op in used) else None
     for source in _in_order(protos, values):
         node = _node(source, node_names.fresh(source.name or source.op_type), values, value_names)
-        _check_form(node, opsets.get(node.domain))
+        check_form(node, opsets.get(node.domain))
         if node.domain and (node.domain, node.op) not in OPERATORS:
             node.opset = opsets.get(node.domain, 1)
         if has_bodies := (node.domain, node.op) in FLOWS:
@@ -291,7 +291,7 @@ def _node(proto: onnx.NodeProto, name: str, values: dict[str, Value], names: Nam
     return Node(proto.op_type, inputs, outputs, attrs, name, _domain(proto.domain))
 
 
-def _check_form(node: Node, opset: int | None) -> None:
+def check_form(node: Node, opset: int | None) -> None:
     schema = schema_of(node.op, node.domain, opset) or schema_of(node.op, node.domain)
     if schema is None:
         return

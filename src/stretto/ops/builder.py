@@ -56,10 +56,10 @@ class Builder:
             values.pop()
         return values
 
-    def several(self, count: int, op: str, *inputs: Tensor) -> list[Tensor]:
+    def several(self, count: int, op: str, *inputs: Tensor, **attrs: Any) -> list[Tensor]:
         """The results of a node that has that many."""
         outputs = [Value(self._fresh(f"{self._name}/{op}")) for _ in range(count)]
-        self.add(op, [tensor.value for tensor in inputs], outputs, {})
+        self.add(op, [tensor.value for tensor in inputs], outputs, attrs)
         return [Tensor(self, value) for value in outputs]
 
     def add(self, op: str, inputs: list[Value | None], outputs: list[Value], attrs: dict[str, Any]) -> Value:

@@ -7,8 +7,10 @@ from stretto.passes.devices import place_device
 from stretto.passes.gradients import gradient, register_gradient, unregister_gradient
 from stretto.passes.memory import plan_memory
 from stretto.passes.mutation import order_mutation
+from stretto.passes.mxnet import lower_mxnet
 from stretto.passes.printing import print_graph_ir
 from stretto.passes.registry import apply_passes, register_pass, registered_passes, unregister_pass
+from stretto.passes.serialization import load_json, save_json
 
 __all__ = [
     "GraphBuilder",
@@ -17,6 +19,8 @@ __all__ = [
     "gradient",
     "infer_shape",
     "infer_type",
+    "load_json",
+    "lower_mxnet",
     "order_mutation",
     "place_device",
     "plan_memory",
@@ -24,6 +28,7 @@ __all__ = [
     "register_gradient",
     "register_pass",
     "registered_passes",
+    "save_json",
     "unregister_gradient",
     "unregister_pass",
 ]

@@ -14,16 +14,21 @@ from stretto.ops.variables import DEVICE_COPIES
 from stretto.passes.annotation import infer_shape, infer_type
 from stretto.passes.devices import check_devices
 from stretto.passes.mutation import without_mutation
+from stretto.passes.mxnet import lower_mxnet
 
 VARIABLES_KEY = "stretto.variables"
 
 
 def runnable(graph: Graph) -> Graph:
-    """Without writes, device copies or unknown sizes of inputs. The metadata tells how outputs update variables."""
+    """Without MXNet's operators, writes, device copies or unknown sizes of inputs.
+
+    The metadata tells how outputs update variables.
+    """
     has_writes = any(node.mutates for node in graph.nodes)
     if "source" in graph.attrs and not has_writes:
         return graph
     check_devices(graph)
+    graph = lower_mxnet(graph)
     if any(value.dtype is None and value.container is None for value in graph.inputs):
         graph = infer_type(graph)
         if untyped := [value.name for value in graph.inputs if value.dtype is None and value.container is None]:

@@ -20,6 +20,7 @@ from stretto.ops.registry import FUSED, OPERATORS, describe, find
 from stretto.ops.schemas import schema_of
 from stretto.passes.folding import MIRROR, is_pure
 from stretto.passes.gradients.rules import RULES, Backward
+from stretto.passes.mxnet import lower_mxnet
 from stretto.passes.queries import is_op, is_sized
 from stretto.passes.registry import register_pass
 
@@ -46,6 +47,7 @@ def gradient(
 ) -> Graph:
     """A graph whose outputs, named ``<x>_grad``, are the gradients by ``xs`` of Σ ``ys`` · ``ys_out_grad``, and then
     the values to ``keep``. docs/gradients.md describes the parameters."""
+    graph = lower_mxnet(graph)
     declared, graph = graph.inputs, _inferred(graph)
     find_value = value_named(graph)
     targets, sources, kept = ([*map(find_value, _listed(keys))] for keys in (ys, xs, keep))
