@@ -221,16 +221,14 @@ def test_threads_and_the_optimized_file_take_effect(tmp_path):
 
 
 def test_what_cannot_be_honoured_is_refused():
-    profiled, misfit, lacking = ours.SessionOptions(), ours.SessionOptions(), error(ours, "NotImplemented")
-    profiled.enable_profiling = True
+    plain, misfit, lacking = ours.SessionOptions(), ours.SessionOptions(), error(ours, "NotImplemented")
     misfit.add_initializer("head", ours.OrtValue.ortvalue_from_numpy(normal(5, 16)))
     for kind, cause, act in [
-        (lacking, "enable_profiling", lambda: session_of(ours, OPEN, profiled)),
-        (lacking, "custom operators", lambda: profiled.register_custom_ops_library("ops.so")),
+        (lacking, "custom operators", lambda: plain.register_custom_ops_library("ops.so")),
         (
             lacking,
             "only the ONNX format",
-            lambda: profiled.add_session_config_entry("session.load_model_format", "ORT"),
+            lambda: plain.add_session_config_entry("session.load_model_format", "ORT"),
         ),
         (lacking, "cuda", lambda: ours.OrtValue.ortvalue_from_numpy(normal(2), "cuda", 0)),
         (error(ours, "Fail"), r"'head' must be float32 \[16, 5\]", lambda: session_of(ours, OPEN, misfit)),

@@ -15,6 +15,7 @@ from stretto.widths import wide_steps
 
 if TYPE_CHECKING:
     from stretto.exporting.files import Exported, export
+    from stretto.profiling import Profile
     from stretto.routines.forward import Forward
     from stretto.routines.routine import Routine
     from stretto.tuning.optimizer import Optimizer
@@ -33,6 +34,7 @@ __all__ = [
     "Plan",
     "PlanError",
     "PlanWarning",
+    "Profile",
     "Profiler",
     "Routine",
     "Step",
@@ -51,6 +53,7 @@ _ON_DEMAND = {
     "Forward": "routines.forward",
     "Routine": "routines.routine",
     "Optimizer": "tuning.optimizer",
+    "Profile": "profiling",
     "Profiler": "tuning.profiler",
 }
 

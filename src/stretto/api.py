@@ -114,10 +114,13 @@ def tune(
     ``progress(description, done, total)`` is called as the work advances.
     """
     started, settings = time.monotonic(), Options.from_keywords(keywords, options)
+    from stretto.tuning.compiler import compile_graph
     from stretto.tuning.optimizer import Optimizer
     from stretto.tuning.profiler import Profiler
 
     graph = Origin(source, params=params).read()
     with Optimizer(Profiler(graph, settings, samples, shapes, progress, started)) as optimizer:
-        plan = optimizer.optimize()
-        return Model(optimizer.program, plan, settings, lambda: graph, state=state)
+        plan, program = optimizer.optimize(), optimizer.program
+    if settings.profiling_enabled and not program.is_native:  # The bodies that were tuned report nothing.
+        program = compile_graph(graph, settings, plan).program
+    return Model(program, plan, settings, lambda: graph, state=state)

@@ -11,15 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stretto.buffers import Destinations, imported
 from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan
+from stretto.runtime.executable import Executable
 from stretto.runtime.program import Program
-from stretto.runtime.variants import Variants
+from stretto.runtime.variants import Link, Variants
 from stretto.signature import conform
 from stretto.state import State
 
 if TYPE_CHECKING:
     from stretto.graph import Graph
+    from stretto.profiling import Profile
 
 
 class Model:
@@ -36,13 +39,28 @@ class Model:
         self.plan, self.options = plan, options
         self.inputs, self.outputs = program.inputs, program.outputs
         self._state = None if state is None else State(program, state)
-        self._variants = Variants(program, options.thread_count, functools.partial(_specialize, source, options, plan))
+        self.profile: Profile | None = None
+        """The times of its runs, if ``profiling_enabled``."""
+        link: Link = Executable
+        if options.profiling_enabled:
+            from stretto import profiling
+
+            self.profile, link = profiling.Profile(), profiling.timed_link(plan)
+        specialize = functools.partial(_specialize, source, options, plan)
+        self._variants = Variants(program, options.thread_count, specialize, link)
+        self._is_plain = not (options.import_enabled or options.allow_expanded_dims or self.profile)
         self._program, self._source = program, source
         self._names, self._may_alias = [info.name for info in program.outputs], None in program.output_shapes
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name, in the graph's order. They are the caller's, but those kept as state are read-only."""
-        return self._run(feed) if self._state is None else self._state.advance(self._run, feed)
+    def run(self, feed: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The outputs by name, in the graph's order. They are the caller's, but those kept as state are read-only.
+
+        ``out`` has buffers to write some or all of them to.
+        """
+        if out is None and self._is_plain:
+            return self._run(feed) if self._state is None else self._state.advance(self._run, feed)
+        run = functools.partial(self._run_with_options, out)
+        return run(feed) if self._state is None else self._state.advance(run, feed)
 
     def stream(self) -> Model:
         """A model with the same code and weights, and a fresh state of its own."""
@@ -70,9 +88,22 @@ class Model:
     def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         arrays = conform(self.inputs, feed, self._program.defaults)
         results = self._variants.run(arrays)
-        if self._may_alias:
-            results = _unshared(results, {id(x) for item in arrays for x in (item if type(item) is list else [item])})
-        return dict(zip(self._names, results))
+        return dict(zip(self._names, _apart(results, arrays) if self._may_alias else results))
+
+    def _run_with_options(self, out: Mapping[str, Any] | None, feed: Mapping[str, Any]) -> dict[str, Any]:
+        options, run = self.options, self._variants.run
+        feed = imported(self.inputs, feed) if options.import_enabled else feed
+        arrays = conform(self.inputs, feed, self._program.defaults, options.allow_expanded_dims)
+        kept = self._state.links if self._state else ()
+        targets = None if out is None else Destinations(out, self._program, arrays, options, kept)
+        places = targets and targets.places
+        results = self.profile.measure(run, arrays, places) if self.profile else run(arrays, places)
+        results = _apart(results, arrays) if self._may_alias else results
+        return dict(zip(self._names, targets.deliver(results) if targets else results))
+
+
+def _apart(results: list[Any], inputs: list[Any]) -> list[Any]:
+    return _unshared(results, {id(x) for item in inputs for x in (item if type(item) is list else [item])})
 
 
 def _unshared(result: Any, seen: set[int]) -> Any:

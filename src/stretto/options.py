@@ -35,6 +35,14 @@ class Options:
     """The error that tuning may spend on speed: ‖y − ref‖ / ‖ref‖ for each output, or else what ``metric`` gives."""
     metric: Metric | str | None = None
     """``top1``, ``cosine``, or a function ``(reference_outputs, outputs)`` of two lists with a dict for each sample."""
+    allow_expanded_dims: bool = False
+    """Accept shapes that differ only by dimensions of size 1."""
+    import_enabled: bool = False
+    """Read every input in place, and refuse one that would need a copy."""
+    export_enabled: bool = False
+    """Write outputs straight into the buffers given to ``run``, and refuse one that would need a copy."""
+    profiling_enabled: bool = False
+    """Time every run, in ``Model.profile``."""
 
     def __post_init__(self) -> None:
         if self.threads is not None and not (_is(self.threads, numbers.Integral) and 1 <= self.threads <= MAX_THREADS):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,13 +43,35 @@ class TensorInfo:
                 return False
         return True
 
+    def expanded(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that it admits and that differs from this one only by sizes of 1, or else this one.
+
+        As in broadcasting, those are added or dropped at the front if that fits. Elsewhere there must be one way only.
+        """
+        if self.admits(shape):
+            return shape
+        rank, sizes = len(self.shape or ()), squeezed(shape)
+        aligned = ((1,) * rank + shape)[len(shape) :]
+        if squeezed(aligned) == sizes and self.admits(aligned):
+            return aligned
+        free = [axis for axis, size in enumerate(self.shape or ()) if size != 1]
+        placings = (dict(zip(axes, sizes)) for axes in itertools.combinations(free, len(sizes)))
+        fitting = [*filter(self.admits, (tuple(placed.get(axis, 1) for axis in range(rank)) for placed in placings))]
+        return fitting[0] if len(fitting) == 1 else shape
+
+
+def squeezed(shape: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(size for size in shape if size != 1)
+
 
 def conform(
-    inputs: Sequence[TensorInfo], feed: Mapping[str, Any], defaults: Mapping[str, np.ndarray]
+    inputs: Sequence[TensorInfo], feed: Mapping[str, Any], defaults: Mapping[str, np.ndarray], expands: bool = False
 ) -> list[np.ndarray]:
-    """The feed's arrays in the order of ``inputs``: dense, aligned and of the right type, copied only if need be."""
+    """The feed's arrays in the order of ``inputs``: dense, aligned and of the right type, copied only if need be.
+
+    If it ``expands``, dimensions of size 1 are added and dropped to fit."""
     if type(feed) is not dict and not isinstance(feed, Mapping):
-        names = _listed([info.name for info in inputs])
+        names = listed([info.name for info in inputs])
         raise InputError(f"a feed must map input names ({names}) to arrays, but this is a {type(feed).__name__}")
     arrays = []
     unused = len(feed)
@@ -65,10 +88,12 @@ def conform(
             if not (is_typed and (flags := array.flags).c_contiguous and flags.aligned):
                 array = _converted(info.name, array, info.dtype)
             if not info.admits(array.shape):
-                raise InputError(
-                    f"input {info.name!r} has shape {format_shape(array.shape)}, "
-                    f"but the model expects {format_shape(info.shape or ())}"
-                )
+                if not (expands and info.admits(shape := info.expanded(array.shape))):
+                    raise InputError(
+                        f"input {info.name!r} has shape {format_shape(array.shape)}, "
+                        f"but the model expects {format_shape(info.shape or ())}"
+                    )
+                array = array.reshape(shape)
         elif info.container:
             array = _contents(info.name, array, info.container)
         arrays.append(array)
@@ -89,14 +114,14 @@ def check_names(inputs: Sequence[TensorInfo], names: Collection[str], optional: 
             problems.append(f"unknown input {name!r}" + (f" (did you mean {nearest[0]!r}?)" if nearest else ""))
     problems += [f"missing input {name!r}" for name in absent if name not in optional]
     if problems:
-        raise InputError(f"{'; '.join(problems)}; the model's inputs are {_listed(expected)}")
+        raise InputError(f"{'; '.join(problems)}; the model's inputs are {listed(expected)}")
 
 
 def format_shape(shape: Sequence[int | str | None]) -> str:
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
@@ -137,8 +162,9 @@ def _strings(name: str, data: Any) -> np.ndarray:
 
 def _converted(name: str, data: Any, dtype: np.dtype) -> np.ndarray:
     try:
-        array = np.asarray(data)
-    except (ValueError, TypeError, RuntimeError) as error:
+        is_dlpack_only = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+        array = np.from_dlpack(data) if is_dlpack_only else np.asarray(data)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input {name!r} is not an array: {error}") from error
     if dtype.hasobject:
         return _strings(name, data)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """Bound inputs are read in place at each run. An output's result is copied into its buffer, if it has one."""
+    """Bound inputs are read in place at each run, and outputs are computed in their buffers, if they have any."""
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
@@ -76,17 +76,19 @@ class IOBinding:
     def _run(self, run_options: RunOptions | None) -> None:
         if not self._buffers:
             raise RuntimeError("no output is bound")
+        bound = {name: buffer.numpy() for name, buffer in self._buffers.items() if buffer is not None}
+        # A buffer that is also an input, as for a recurrent state, is filled only after the run.
+        used, out = [value.numpy() for value in self._inputs.values() if value.is_tensor()], {}
+        for name, array in bound.items():
+            out[name] = np.empty_like(array) if any(np.may_share_memory(array, other) for other in used) else array
+            used.append(array)
         try:
-            results = self._session.run_with_ort_values(list(self._buffers), self._inputs, run_options)
+            results = self._session.run_with_ort_values(list(self._buffers), self._inputs, run_options, out=out)
         except (errors.InvalidArgument, errors.Fail, ValueError) as error:
             raise RuntimeError(str(error)) from error  # As in ONNX Runtime.
-        for (name, buffer), result in zip(self._buffers.items(), results):
-            if buffer is not None:
-                target, source = buffer.numpy(), result.numpy()
-                if (target.dtype, target.shape) != (source.dtype, source.shape):
-                    bound = f"{target.dtype} {buffer.shape()}"
-                    raise RuntimeError(f"output {name!r} is {source.dtype} {result.shape()}, but its buffer is {bound}")
-                target[...] = source
+        for name, array in bound.items():
+            if out[name] is not array:
+                array[...] = out[name]
         self._results = [buffer or result for buffer, result in zip(self._buffers.values(), results)]
 
 

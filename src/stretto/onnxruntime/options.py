@@ -44,11 +44,12 @@ REFUSED_ENTRIES = {
 
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    """The fields after ``enable_profiling`` steer parts of ONNX Runtime that Stretto does not have."""
+    """The fields after ``profile_file_prefix`` steer parts of ONNX Runtime that Stretto does not have."""
 
     intra_op_num_threads: int = 0
     optimized_model_filepath: str = ""
     enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
@@ -59,7 +60,6 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
-    profile_file_prefix: str = "onnxruntime_profile_"
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
@@ -112,12 +112,11 @@ class RunOptions:
 
 def translate(options: SessionOptions) -> tuple[Options, Edits]:
     """What the options mean to Stretto. The edits are a copy, since the options may be changed and used again."""
-    if options.enable_profiling:
-        raise errors.NotImplemented("enable_profiling is not supported; `stretto routines` shows each step's time")
     if str(options.optimized_model_filepath).endswith(".ort"):
         raise errors.NotImplemented(f"cannot write {options.optimized_model_filepath}: Stretto writes only ONNX")
     threads = options.intra_op_num_threads
-    return Options(threads=threads if threads > 0 else None), copy.deepcopy(options._edits)
+    settings = Options(threads=threads if threads > 0 else None, profiling_enabled=bool(options.enable_profiling))
+    return settings, copy.deepcopy(options._edits)
 
 
 def _entry(entries: dict[str, str], key: str) -> str:

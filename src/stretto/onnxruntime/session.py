@@ -13,6 +13,7 @@ from stretto.errors import InputError, ModelError, StrettoError
 from stretto.onnxruntime import errors
 from stretto.onnxruntime.binding import IOBinding
 from stretto.onnxruntime.options import RunOptions, SessionOptions, translate
+from stretto.onnxruntime.profiles import write_profile
 from stretto.onnxruntime.providers import CPU, check_providers
 from stretto.onnxruntime.values import ModelMetadata, NodeArg, OrtValue, tensor_type
 from stretto.origin import Origin
@@ -65,19 +66,25 @@ class InferenceSession:
         self.__optionals = {arg.name: None for arg in self._inputs_meta if arg.type.startswith("optional")}
         self.__has_containers = any(info.dtype is None for info in loaded.model.inputs) or bool(self.__optionals)
         self.__recorder = record_folder and Recorder(record_folder, origin, loaded)
+        self.__profile, self.__profile_prefix = loaded.model.profile, self._sess_options.profile_file_prefix
         if self._sess_options.optimized_model_filepath:
             loaded.model.save(self._sess_options.optimized_model_filepath)
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+        *,
+        out: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """The named outputs, or all. They are the caller's to keep or change."""
+        """The named outputs, or all. They are the caller's to keep or change. ``out`` is as for ``Model.run``."""
         if run_options is not None and run_options.terminate:
             raise errors.Fail("the run is stopped, because its options have terminate set")
         if self.__has_containers:  # Tensors need no unwrapping, since NumPy takes an OrtValue for an array.
             input_feed = self.__optionals | {name: _content(value) for name, value in input_feed.items()}
         try:
-            outputs = self.stretto_model.run(input_feed)
+            outputs = self.stretto_model.run(input_feed, out)
         except InputError as error:
             is_incomplete = isinstance(input_feed, Mapping) and any(a.name not in input_feed for a in self._inputs_meta)
             raise (ValueError if is_incomplete else errors.InvalidArgument)(str(error)) from error
@@ -98,9 +105,11 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
+        *,
+        out: Mapping[str, Any] | None = None,
     ) -> list[OrtValue]:
         feed = {name: _content(value) for name, value in input_dict_ort_values.items()}
-        return [*map(OrtValue, InferenceSession.run(self, output_names, feed, run_options))]
+        return [*map(OrtValue, InferenceSession.run(self, output_names, feed, run_options, out=out))]
 
     def run_async(
         self,
@@ -161,8 +170,10 @@ class InferenceSession:
     enable_fallback = disable_fallback
 
     def end_profiling(self) -> str:
-        """The name of the profile's file, which is empty when profiling is off."""
-        return ""
+        """Write the profile, once, and return its file's name. That is empty when profiling is off."""
+        name = write_profile(self.__profile, self.__profile_prefix) if self.__profile else ""
+        self.__profile = None
+        return name
 
 
 def _content(value: Any) -> Any:

@@ -46,11 +46,14 @@ class Executable:
         try:
             frame = self.idle_frames.pop()
         except IndexError:
-            frame = Frame(self)
+            frame = self.new_frame()
         try:
             return frame.run(inputs, outputs, inherited)
         finally:
             self.idle_frames.append(frame)
+
+    def new_frame(self) -> Frame:
+        return Frame(self)
 
 
 class Frame:
@@ -120,13 +123,21 @@ class Frame:
 
     def time(self, inputs: Sequence[Any], inherited: Sequence[int] = ()) -> np.ndarray:
         """Run, and return the seconds that each stage took."""
-        self._clock = np.zeros(len(self._stages) + 1, np.int64)
-        self._job[Job.CLOCK] = self._clock.ctypes.data
+        self.start_clock()
         try:
             self.run(inputs, None, inherited)
         finally:
             self._job[Job.CLOCK] = 0
-        seconds = np.diff(self._clock) * 1e-9
+        return self.stage_seconds()
+
+    def start_clock(self) -> None:
+        """Have runs note in ``clock`` the nanosecond at which each stage starts, and the last one ends."""
+        self.clock = np.zeros(len(self._stages) + 1, np.int64)
+        self._job[Job.CLOCK] = self.clock.ctypes.data
+
+    def stage_seconds(self) -> np.ndarray:
+        """Of the last run: by the clock, or by a stage's own timer."""
+        seconds = (self.clock[1:] - self.clock[:-1]) * 1e-9
         for number, stage in enumerate(self._program.stages):
             if stage.timer:
                 start, stop = stage.timer()

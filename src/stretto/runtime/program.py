@@ -76,6 +76,8 @@ class Program:
     """Each clears what a routine keeps from run to run."""
     variables: str = ""
     """The model's record of the outputs that update its variables, if it has any."""
+    plan: Any = None
+    """Of a program for unusual inputs, whose steps may differ from the general one's."""
 
     @property
     def is_native(self) -> bool:

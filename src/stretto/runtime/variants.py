@@ -13,14 +13,15 @@ from stretto.runtime.program import Program
 MOST_SPECIAL = 4
 Specialize = Callable[[Sequence[Any], Sequence[int], bool], Program]
 """Compiles a program for these inputs and inherited sizes: for exactly those sizes, or for as many more as it can."""
+Link = Callable[[Program, int], Executable]
 
 
 class Variants:
     """Runs inputs on the first program that takes them."""
 
-    def __init__(self, general: Program | None, threads: int, specialize: Specialize) -> None:
-        self._general = [] if general is None else [Executable(general, threads)]
-        self.executables = self._general
+    def __init__(self, general: Program | None, threads: int, specialize: Specialize, link: Link = Executable) -> None:
+        self._general = [] if general is None else [link(general, threads)]
+        self.executables, self._link = self._general, link
         self._threads, self._specialize, self._compiling = threads, specialize, threading.Lock()
 
     def run(
@@ -43,7 +44,7 @@ class Variants:
 
     def _run_new(self, inputs: Sequence[Any], outputs: Sequence[Any] | None, inherited: Sequence[int]) -> list[Any]:
         for is_exact in (False, True):
-            executable = Executable(self._specialize(inputs, inherited, is_exact), self._threads)
+            executable = self._link(self._specialize(inputs, inherited, is_exact), self._threads)
             try:
                 results = executable.run(inputs, outputs, inherited)
             except ShapeNotCovered as error:

@@ -19,9 +19,11 @@ from stretto.ops.control import flow_of
 from stretto.ops.unifier import Unifier
 from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan, Step, decode_scales, encode_scales
+from stretto.profiling import timed_link
 from stretto.routines.control import COMPILED, Control
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Machine, Routine
+from stretto.runtime.executable import Executable
 from stretto.runtime.program import Program
 from stretto.runtime.variants import Variants
 from stretto.signature import TensorInfo
@@ -56,8 +58,11 @@ class Compiled(NamedTuple):
 class Body(Variants):
     """A body of control flow, bound to its layer. While ``calls`` is a list, it collects copies of its inputs."""
 
-    def __init__(self, source: Graph, options: Options, plan: Plan | None, program: Program | None) -> None:
-        super().__init__(program, options.thread_count, lambda *call: specialize(source, options, plan, *call))
+    def __init__(
+        self, source: Graph, options: Options, plan: Plan | None, program: Program | None, within: tuple[str, ...] = ()
+    ) -> None:
+        link = timed_link(plan, within) if options.profiling_enabled else Executable
+        super().__init__(program, options.thread_count, partial(specialize, source, options, plan), link)
         self.source, self.options, self.plan = source, options, plan
         self.calls: list[tuple[list[Any], Sequence[int]]] | None = None
         self._types = [value.dtype if value.is_sized else None for value in source.inputs]
@@ -105,7 +110,9 @@ def specialize(
     source = observed(source, inputs, inherited) if IS_BODY in source.attrs else source
     sample = Sample.of(source, inputs, inherited)
     tuned = plan if plan and plan.time is not None else None
-    return _compile(prepare_for(source, sample, is_exact), sample.sizes, _unnumbered(options), tuned).program
+    program, applied, _ = _compile(prepare_for(source, sample, is_exact), sample.sizes, _unnumbered(options), tuned)
+    program.plan = applied
+    return program
 
 
 def build(catalog: Catalog, steps: Sequence[Routine], is_kept: bool = False, for_export: bool = False) -> Program:
@@ -186,16 +193,16 @@ def _compile_bodies(catalog: Catalog, steps: Sequence[Routine], options: Options
     )
     for layer in (step.layer for step in steps if isinstance(step, Control)):
         sources, _ = flow_of(layer).fit(layer, Unifier.of(catalog.graph))
-        layer.attrs[COMPILED] = {}
+        layer.attrs[COMPILED], results = {}, tuple(value.name for value in layer.outputs)
         for role in bodies_of(layer):
             source, program = sources[role], None
             source.attrs[IS_BODY] = True
-            body_plan = wishes.get(tuple(value.name for value in layer.outputs), {}).get(role)
+            body_plan = wishes.get(results, {}).get(role)
             if not awaited(source):
                 with suppress(ModelError):
                     program, body_plan, more = _compile_general(source, options, body_plan, catalog.machine.sizes)
                     notices += more
-            layer.attrs[COMPILED][role] = Body(source, options, body_plan, program)
+            layer.attrs[COMPILED][role] = Body(source, options, body_plan, program, results)
     return notices
 
 
