@@ -3,6 +3,7 @@
 import contraction_cases  # noqa: F401 (adds its cases)
 import numpy as np
 import operator_cases  # noqa: F401
+import photo_cases  # noqa: F401
 import pytest
 import quantized_cases  # noqa: F401
 from routine_cases import CASES, build

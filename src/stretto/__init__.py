@@ -15,6 +15,7 @@ from stretto.widths import wide_steps
 
 if TYPE_CHECKING:
     from stretto.exporting.files import Exported, export
+    from stretto.formats.photos import read_photo
     from stretto.profiling import Profile
     from stretto.routines.forward import Forward
     from stretto.routines.routine import Routine
@@ -42,12 +43,14 @@ __all__ = [
     "export",
     "load",
     "read",
+    "read_photo",
     "tune",
     "wide_steps",
 ]
 
 # These bring in ONNX and the compiler, which a cached model does not need.
 _ON_DEMAND = {
+    "read_photo": "formats.photos",
     "Exported": "exporting.files",
     "export": "exporting.files",
     "Forward": "routines.forward",

@@ -20,6 +20,7 @@ from stretto.runtime.basics import known_host
 from stretto.runtime.stored import fetch_program, store_program
 
 if TYPE_CHECKING:
+    from stretto.nets import Net
     from stretto.tuning.profiler import Progress
 
 
@@ -32,16 +33,20 @@ class Loaded(NamedTuple):
     interface: dict[str, Any]
 
 
-def read(source: Source, params: Params = None) -> Graph:
+def read(
+    source: Source, params: Params = None, *, preprocess: Net | None = None, postprocess: Net | None = None
+) -> Graph:
     """The graph of a model. ONNX is given as a path, an ``hf://`` address, bytes or a ``ModelProto``; MXNet as the
     path of its JSON file, with ``params`` if several lie beside it."""
-    return Origin(source, params=params).read_as_written()
+    return Origin(source, None, params, preprocess, postprocess).read_as_written()
 
 
 def load(
     source: Source,
     plan: Plan | None = None,
     *,
+    preprocess: Net | None = None,
+    postprocess: Net | None = None,
     params: Params = None,
     state: Mapping[str, str] | None = None,
     options: Options | None = None,
@@ -57,7 +62,7 @@ def load(
             raise OptionError(f"{name} applies to tune; load does no tuning")
     if not isinstance(plan, Plan | None):
         raise OptionError(f"plan must be a Plan, not a {type(plan).__name__}")
-    return load_origin(Origin(source, params=params), settings, plan, state).model
+    return load_origin(Origin(source, None, params, preprocess, postprocess), settings, plan, state).model
 
 
 def load_origin(
@@ -66,7 +71,7 @@ def load_origin(
     digest = origin.digest()
     plan = plan or stored_plan(digest, settings)
     choices = plan, plan and plan.scales, settings.routines
-    key = cache.key_of("program", digest, choices, known_host(settings.isa), settings.thread_count)
+    key = cache.key_of("program", digest, origin.nets, choices, known_host(settings.isa), settings.thread_count)
     entry = fetch_program(key) if digest else None
     if entry and entry[1]["weight_files"] == origin.weight_digests(entry[1]["weight_files"]):
         program, notes = entry
@@ -104,6 +109,8 @@ def tune(
     shapes: Mapping[str, Sequence[int]] | None = None,
     progress: Progress | None = None,
     *,
+    preprocess: Net | None = None,
+    postprocess: Net | None = None,
     params: Params = None,
     state: Mapping[str, str] | None = None,
     options: Options | None = None,
@@ -118,7 +125,7 @@ def tune(
     from stretto.tuning.optimizer import Optimizer
     from stretto.tuning.profiler import Profiler
 
-    graph = Origin(source, params=params).read()
+    graph = Origin(source, None, params, preprocess, postprocess).read()
     with Optimizer(Profiler(graph, settings, samples, shapes, progress, started)) as optimizer:
         plan, program = optimizer.optimize(), optimizer.program
     if settings.profiling_enabled and not program.is_native:  # The bodies that were tuned report nothing.

@@ -49,7 +49,7 @@ class StrettoBackend(Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
         if not cls.supports_device(device):
             raise OptionError(f"Stretto runs on the device 'CPU', not on {device!r}")
-        graph = read(model)
+        graph = read(model, preprocess=[], postprocess=[])
         return PreparedModel(load(graph, **options), [x.name for x in graph.inputs if x.name not in graph.defaults])
 
     @classmethod

@@ -21,7 +21,10 @@ from stretto.signature import conform
 from stretto.state import State
 
 if TYPE_CHECKING:
+    from stretto.answers import Answer
+    from stretto.formats.photos import Photo
     from stretto.graph import Graph
+    from stretto.nets import Nets
     from stretto.profiling import Profile
 
 
@@ -62,6 +65,18 @@ class Model:
         run = functools.partial(self._run_with_options, out)
         return run(feed) if self._state is None else self._state.advance(run, feed)
 
+    def label(self, photo: Photo) -> list[Answer]:
+        """The best classes for a photo, in a model with preprocess and postprocess nets."""
+        from stretto.answers import answers_in, photo_feed
+
+        return answers_in(self, self.run(photo_feed(self, photo)))[0]
+
+    @functools.cached_property
+    def nets(self) -> Nets:
+        from stretto.nets import Nets
+
+        return Nets.of(self._program.nets)
+
     def stream(self) -> Model:
         """A model with the same code and weights, and a fresh state of its own."""
         other = copy.copy(self)
@@ -75,15 +90,16 @@ class Model:
         self._variants.reset()
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write the source model as ordinary ONNX, with the plan in its metadata."""
+        """Write the source model as ordinary ONNX, with the plan and any nets in its metadata."""
         from stretto.formats.onnx_export import as_onnx
         from stretto.formats.onnx_writer import write_onnx
         from stretto.graph.fingerprint import fingerprint
 
-        plan, graph = self.plan, as_onnx(source := self._source())
+        joined = self._source()
+        plan, graph = self.plan, as_onnx(source := joined.attrs.get("main", joined))
         if plan.fingerprint and graph is not source:
             plan = replace(plan, fingerprint=fingerprint(graph))
-        write_onnx(graph, path, {METADATA_KEY: plan.to_json()} if plan.fingerprint else {})
+        write_onnx(graph, path, self._program.nets | ({METADATA_KEY: plan.to_json()} if plan.fingerprint else {}))
 
     def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         arrays = conform(self.inputs, feed, self._program.defaults)

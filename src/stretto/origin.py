@@ -20,6 +20,8 @@ from stretto.graph import Graph
 if TYPE_CHECKING:
     import onnx
 
+    from stretto.nets import Net
+
 Source: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Graph"
 Params: TypeAlias = "str | os.PathLike | None"
 Digests: TypeAlias = Mapping[str, str | None]
@@ -27,9 +29,24 @@ Digests: TypeAlias = Mapping[str, str | None]
 
 class Origin:
     """A source, with the edits to make to it. ``path`` is that of its file on this machine, if it has one, and
-    ``params`` that of an MXNet graph's parameters."""
+    ``params`` that of an MXNet graph's parameters.
 
-    def __init__(self, source: Source, edits: Edits | None = None, params: Params = None) -> None:
+    ``nets`` has the entries of those that replace its own. They are no part of its digest, as they are of no plan.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        edits: Edits | None = None,
+        params: Params = None,
+        preprocess: Net | None = None,
+        postprocess: Net | None = None,
+    ) -> None:
+        self.nets: dict[str, str] = {}
+        if preprocess is not None or postprocess is not None:
+            from stretto.nets import net_entries
+
+            self.nets = net_entries(preprocess, postprocess)
         if isinstance(source, Checkpoint):
             source, params = source.graph, params or source.params
         self._hub = _on_hub(source)
@@ -62,8 +79,8 @@ class Origin:
         return {name: _digest(self.path and self.path.parent / name) for name in locations}
 
     def read_as_written(self) -> Graph:
-        """Like ``read``, but MXNet's nodes keep their own operators."""
-        if not self.json_path:
+        """Like ``read``, but MXNet's nodes keep their own operators unless nets are given."""
+        if self.nets or not self.json_path:
             return self.read()
         from stretto.formats.nnvm.checkpoint import read_checkpoint
 
@@ -72,6 +89,11 @@ class Origin:
         return read_checkpoint(self.json_path, self.params)
 
     def read(self) -> Graph:
+        from stretto.passes.nets import with_nets
+
+        return with_nets(self._main_graph(), self.nets)
+
+    def _main_graph(self) -> Graph:
         from stretto.formats.onnx_reader import read_onnx
         from stretto.formats.onnx_source import load_source
 

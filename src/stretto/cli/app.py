@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from stretto import PlanWarning, StrettoError
+from stretto.cli.attach import attach
 from stretto.cli.bench import BenchCommand, bench
 from stretto.cli.checkpoints import convert, with_params
 from stretto.cli.demo import demo
@@ -61,6 +62,7 @@ app.command()(run)
 app.command(cls=BenchCommand)(bench)
 app.command()(routines)
 app.command()(inspect)
+app.command()(attach)
 app.command()(export)
 app.command()(convert)
 app.command()(demo)

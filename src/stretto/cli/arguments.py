@@ -16,7 +16,7 @@ ModelPath = Annotated[
 ]
 Samples = Annotated[
     Path | None,
-    typer.Option(help="Typical inputs: an .npz or .npy file, or a folder of .npz feeds. Seeded if left out."),
+    typer.Option(help="Typical inputs: an .npz or .npy file, or a folder of .npz feeds or photos. Seeded if left out."),
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -27,6 +27,8 @@ Shapes = Annotated[
         help="An input's sizes, as in x=1,3,640,640 or 1x3x640x640. Repeatable.",
     ),
 ]
+Preprocess = Annotated[Path | None, typer.Option(metavar="JSON", help="A net that turns a photo into the input.")]
+Postprocess = Annotated[Path | None, typer.Option(metavar="JSON", help="A net that turns the scores into labels.")]
 Threads = Annotated[int | None, typer.Option(help="How many threads to use. By default, one for each core.")]
 Isa = Annotated[str | None, typer.Option(help="The widest instruction set to use: avx512, avx2, neon or generic.")]
 TimeBudget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Settle for the best plan found by then.")]

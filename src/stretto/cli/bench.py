@@ -53,9 +53,10 @@ def bench(
     if not 0 < seconds < math.inf:
         raise stretto.OptionError(f"--seconds must be a positive number, not {seconds}")
     names = installed_peers(against or ())
-    origin = Origin(model)
+    nets: dict[str, Any] = {"preprocess": [], "postprocess": []} if names else {}  # The peers know of none.
+    origin = Origin(model, **nets)
     feeds = _feeds(origin.read(), samples, shapes)
-    loaded = stretto.load(origin.source, threads=threads, isa=isa, routines=routines)
+    loaded = stretto.load(origin.source, **nets, threads=threads, isa=isa, routines=routines)
     outputs, threads = loaded.run(feeds[0]), loaded.options.thread_count
     timers: dict[str, Callable[[float], list[float]]] = {"stretto": partial(time_calls, loaded.run, feeds)}
     differences = {}

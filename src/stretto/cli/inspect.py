@@ -38,6 +38,7 @@ def inspect(
             "Opset": ", ".join(f"{entry.domain} {entry.version}".strip() for entry in opsets),
             "Nodes": len(nodes),
             "Parameters": f"{sum(w.size for w in weights):,} ({sum(w.nbytes for w in weights) / 2**20:.1f} MiB)",
+            **_net_facts(graph),
             **_plan_facts(origin, graph),
         }
     )
@@ -55,6 +56,13 @@ def _show_ir(graph: Graph) -> None:
     from stretto.passes import infer_shape, infer_type, print_graph_ir
 
     typer.echo(print_graph_ir(infer_shape(infer_type(graph)), ["shape", "dtype"]), nl=False)
+
+
+def _net_facts(graph: Graph) -> dict[str, str]:
+    from stretto.nets import Nets
+
+    nets = vars(Nets.of(graph.attrs.get("nets", {})))
+    return {name.title(): ", ".join(layer["type"] for layer in layers) for name, layers in nets.items() if layers}
 
 
 def _plan_facts(origin: Origin, graph: Graph) -> dict[str, str]:

@@ -36,6 +36,8 @@ def tune(
     ] = None,
     samples: arguments.Samples = None,
     shapes: arguments.Shapes = None,
+    preprocess: arguments.Preprocess = None,
+    postprocess: arguments.Postprocess = None,
     tolerance: Annotated[
         list[str] | None,
         typer.Option(metavar="ERROR[,...]", help="The relative error to allow, for speed. Several are compared."),
@@ -62,13 +64,14 @@ def tune(
     # Every plain load finds a stored plan, so one that lowers precision is stored only on request.
     store = store or not (output or settings[1:] or settings[0].is_lossy)
     if os.path.isdir(model):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        if output or samples or shapes:
-            raise stretto.OptionError(f"{model} is a folder; --output, --samples and --shapes apply to a single model")
+        if output or samples or shapes or preprocess or postprocess:
+            flags = "--output, --samples, --shapes and nets"
+            raise stretto.OptionError(f"{model} is a folder; {flags} apply to a single model")
         return _tune_recordings(Path(model), settings, store)
     if settings[0].is_lossy and samples is None:
         raise stretto.OptionError("--tolerance needs real inputs to measure the error on; give --samples")
     paths = _output_paths(output, settings) if output else {}
-    origin = Origin(model)
+    origin = Origin(model, preprocess=preprocess, postprocess=postprocess)
     digest, graph = origin.digest(), origin.read()
     if store and not digest:
         raise stretto.ModelError(f"{model} is not a plain file, so no plan can be stored for it; give --output")
@@ -139,7 +142,8 @@ def _tune_recordings(folder: Path, settings: Sequence[stretto.Options], store: b
         try:
             own = [replace(options, threads=options.threads or recording.threads) for options in settings]
             digest = recording.digest if store else None
-            _tune_each(stretto.read(recording.model), own, {}, digest, samples=recording.feeds)
+            graph = stretto.read(recording.model, preprocess=[], postprocess=[])
+            _tune_each(graph, own, {}, digest, samples=recording.feeds)
         except stretto.StrettoError as error:
             notify("warning", f"{recording.name}: {error}")
             failed.append(recording.name)

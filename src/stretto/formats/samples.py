@@ -13,6 +13,7 @@ import numpy as np
 from stretto.errors import InputError
 from stretto.formats.array_files import Feed, blaming, read_feed, stored_arrays, write_outputs
 from stretto.formats.cutting import Shapes, cut, select, spread
+from stretto.formats.photos import NO_PREPROCESS, photo_feeds, photo_node, photos_among
 from stretto.formats.seeding import seeded_feed
 from stretto.graph import Graph, Value
 from stretto.signature import TensorInfo, check_names, conform, format_shape
@@ -30,12 +31,15 @@ def load_samples(
     """At most ``limit`` complete feeds, spread evenly over ``samples``.
 
     ``samples`` is a feed, an iterable of feeds, an ``.npy`` or ``.npz`` file of stacked or batched arrays, or a
-    folder of ``.npz`` feeds. If there are none of the sizes in ``shapes``, the result is one seeded feed.
+    folder of ``.npz`` feeds; with a preprocess net, also a photo, or a list or folder of them.
+    If there are none of the sizes in ``shapes``, the result is one seeded feed.
     """
     inputs = [_input_info(graph, value) for value in graph.inputs]
     sizes = _checked_shapes(inputs, shapes or {})
     if samples is None:
         return [seeded_feed(graph, inputs, sizes, {})]
+    if (node := photo_node(graph)) and (photos := photos_among(samples)):
+        samples = photo_feeds(node, photos, limit)
     if isinstance(samples, str | os.PathLike):
         feeds = _feeds_at(Path(samples), inputs, graph.defaults, sizes, limit)
     else:
@@ -87,8 +91,10 @@ def _feeds_at(path: Path, inputs: Sequence[TensorInfo], defaults: Feed, sizes: S
     required = [info.name for info in inputs if info.name not in defaults]
     is_folder = path.is_dir()
     files = spread(sorted(path.glob("[!.]*.npz")), limit) if is_folder else [path]
+    if not (is_folder and files) and photos_among(path):
+        raise InputError(f"{path}: the samples are photos, but {NO_PREPROCESS}")
     if not files:
-        raise InputError(f"{path}: the folder holds no .npz files")
+        raise InputError(f"{path}: the folder holds no .npz files or photos")
     feeds = []
     for file in files:
         with blaming(file), stored_arrays(file, required) as arrays:

@@ -9,6 +9,7 @@ import numpy as np
 from stretto.errors import InputError
 from stretto.formats.array_files import Feed
 from stretto.formats.cutting import Shapes
+from stretto.formats.photos import photo_node
 from stretto.graph import Graph, Node, Value
 from stretto.graph.dims import evaluate, symbols_of
 from stretto.signature import TensorInfo, format_shape
@@ -19,11 +20,14 @@ REARRANGING_OPS = {
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 INDEXING_OPS = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
+TYPICAL_PHOTO = 1, 480, 640, 3
 
 
 def seeded_feed(graph: Graph, inputs: Sequence[TensorInfo], sizes: Shapes, sample: Feed) -> Feed:
     """Made-up inputs. Open dimensions that ``sizes`` does not decide follow ``sample``."""
-    shapes = _seeded_shapes(inputs, sizes, graph.defaults | sample)
+    photo = node.input(0) if (node := photo_node(graph)) else None
+    typical = {photo.name: np.empty(TYPICAL_PHOTO, np.uint8)} if photo else {}
+    shapes = _seeded_shapes(inputs, sizes, typical | graph.defaults | sample)
     symbols = {str(dim): size for v in graph.inputs for dim, size in zip(v.shape or (), shapes.get(v.name, ()))}
     consumers = graph.consumers()
     rng = np.random.default_rng(0)
@@ -34,6 +38,8 @@ def seeded_feed(graph: Graph, inputs: Sequence[TensorInfo], sizes: Shapes, sampl
             feed[name] = (graph.defaults | sample)[name]
         elif name in graph.defaults and graph.defaults[name].shape == shape:
             feed[name] = graph.defaults[name]
+        elif value is photo:
+            feed[name] = rng.integers(0, 256, shape, np.uint8)
         elif dtype.kind in "OSU":
             feed[name] = np.full(shape, "a", dtype)
         elif dtype.kind in "iu" and (bounds := list(_index_bounds(value, consumers, symbols))):

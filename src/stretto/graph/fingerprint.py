@@ -12,8 +12,8 @@ from stretto.graph.core import Graph, Value
 
 
 def fingerprint(graph: Graph) -> str:
-    """A hash of a graph's structure, attributes and weights, but not of its metadata."""
-    digest = xxhash.xxh3_128()
+    """A hash of a graph's structure, attributes and weights, but not of its metadata or the nets that are in that."""
+    graph, digest = graph.attrs.get("main", graph), xxhash.xxh3_128()
 
     def add(item: Any) -> None:
         if isinstance(item, np.ndarray):

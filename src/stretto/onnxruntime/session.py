@@ -50,7 +50,7 @@ class InferenceSession:
         settings, edits = translate(self._sess_options)
         origin = None
         try:
-            loaded = load_origin(origin := Origin(path_or_bytes, edits), settings)
+            loaded = load_origin(origin := Origin(path_or_bytes, edits, preprocess=[], postprocess=[]), settings)
         except ModelError as error:
             raise _refusal(origin, error) from error
         self.stretto_model, interface = loaded.model, loaded.interface

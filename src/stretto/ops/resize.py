@@ -59,6 +59,14 @@ def scales(node: Node) -> tuple[float | None, ...] | None:
     return tuple(_by_axis(node, given, [1.0] * len(x)))
 
 
+def is_spatial(node: Node) -> bool:
+    """Whether a Resize changes only the height and width of images, by constant scales or to given sizes."""
+    x, y, factors = node.input(0).dims, node.output.dims, scales(node)
+    if factors is None or node.attrs["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        return False
+    return len(x) == 4 and {*factors[:2]} <= {1, None} and x[:2] == y[:2]
+
+
 def _axes(node: Node, rank: int) -> tuple[int, ...]:
     return axes_of(node.attrs.get("axes") or range(rank), rank)
 

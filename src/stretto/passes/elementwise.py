@@ -16,7 +16,17 @@ from stretto.passes.queries import covers, is_broadcast, is_elementwise, is_floa
 
 MAX_TERMS = 40
 MAX_OPERANDS = 8
-_TAKES_EPILOGUE = ("Conv", "ConvTranspose", "Linear", "MatMul", "Contraction", "Resize", "Spread", *INTEGER_PRODUCTS)
+_TAKES_EPILOGUE = (
+    "Conv",
+    "ConvTranspose",
+    "Linear",
+    "MatMul",
+    "Contraction",
+    "Photo",
+    "Resize",
+    "Spread",
+    *INTEGER_PRODUCTS,
+)
 
 
 @dataclass(eq=False)

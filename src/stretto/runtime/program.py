@@ -74,6 +74,8 @@ class Program:
     output_shapes: list[list[int] | None]
     resets: list[Callable[[], None]] = field(default_factory=list)
     """Each clears what a routine keeps from run to run."""
+    nets: dict[str, str] = field(default_factory=dict)
+    """The entries of the preprocess and postprocess nets that are compiled into it."""
     variables: str = ""
     """The model's record of the outputs that update its variables, if it has any."""
     plan: Any = None

@@ -14,6 +14,7 @@ from stretto.routines.layout import FIRST, canonical
 from stretto.routines.routine import Noise, Routine
 from stretto.runtime.executable import Executable, Frame
 from stretto.tuning.assembly import assemble
+from stretto.tuning.contender import judged
 from stretto.tuning.preparation import Sample
 from stretto.tuning.profiler import Profiler, role_of
 from stretto.tuning.selection import Priced, estimated, select
@@ -81,7 +82,7 @@ class Sensitivity:
                 if role_of(probe) == role_of(step):
                     rivals[len(steps)] = steps.index(step)
                     steps.append(probe)
-        frame = _frame(profiler, steps, [(value, FIRST) for value in catalog.graph.outputs])
+        frame = _frame(profiler, steps, [(value, FIRST) for value in judged(catalog.graph)])
         frame.skip(rivals)
         began, wanted = time.monotonic(), [_run(frame, profiler, samples[0])]
         seconds = min(PROBING_SECONDS, deadline - began) / (len(rivals) + 1)

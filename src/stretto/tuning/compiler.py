@@ -130,6 +130,7 @@ def build(catalog: Catalog, steps: Sequence[Routine], is_kept: bool = False, for
     program.inputs = [_with_names(info, declared.get(info.name)) for info in program.inputs]
     program.outputs = [_with_names(info, declared.get(info.name)) for info in program.outputs]
     program.defaults, program.variables = graph.defaults, graph.attrs.get("metadata", {}).get(VARIABLES_KEY, "")
+    program.nets = graph.attrs.get("nets", {})
     return program
 
 

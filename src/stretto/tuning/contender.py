@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stretto.graph import Graph, Value
 from stretto.metrics import relative_error
 from stretto.runtime.executable import Executable, Frame
 from stretto.tuning.catalog import Catalog
@@ -32,7 +33,8 @@ class Contender:
         self.stage_times: list[np.ndarray] = []
 
     def run(self, sample: Sample) -> list[Any]:
-        return self._frame.run(sample.inputs, None, sample.inherited(self._graph))
+        """The outputs whose error counts."""
+        return self._frame.run(sample.inputs, None, sample.inherited(self._graph))[: len(judged(self._graph))]
 
     def check(self, expected: Expected) -> None:
         """Set ``error``, from samples and their reference outputs."""
@@ -59,6 +61,11 @@ class Contender:
     def step_times(self) -> list[float]:
         steps, count = np.array([stage.step for stage in self.program.stages], int), len(self.selection.steps)
         return np.bincount(steps, np.median(self.stage_times, axis=0), count).astype(float).tolist()
+
+
+def judged(graph: Graph) -> list[Value]:
+    """The outputs whose error counts. A postprocess net's do not: the least error can reorder its classes."""
+    return graph.outputs[: len(graph.outputs) - graph.attrs.get("answers", 0)]
 
 
 def time_in_turns(rivals: Sequence[Contender], groups: Sequence[Sequence[Sample]], deadline: float = math.inf) -> None:

@@ -12,7 +12,7 @@ from stretto.ops.evaluation import evaluate
 from stretto.options import FLOAT32_ERROR
 from stretto.passes.half_precision import widen_halves
 from stretto.passes.inference import inferred_copy
-from stretto.tuning.contender import Expected
+from stretto.tuning.contender import Expected, judged
 from stretto.tuning.preparation import Sample
 
 # The input whose last bits decide which way each rounds.
@@ -35,7 +35,7 @@ def tie_error(source: Graph, expected: Expected) -> float:
         relative_error(array, outputs[value.name])
         for sample, outputs in expected
         for size in (FLOAT32_ERROR, -FLOAT32_ERROR)
-        for value, array in zip(reference.outputs, _nudged_run(reference, sample, size))
+        for value, array in zip(judged(reference), _nudged_run(reference, sample, size))
     )
 
 

@@ -24,6 +24,7 @@ from stretto.routines.cpu import (  # noqa: F401
     quantized,
     recurrent,
     reduction,
+    resample,
     resize,
     stem,
     top_k,

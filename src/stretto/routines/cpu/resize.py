@@ -11,7 +11,7 @@ from stretto.codegen.control import loop, vectors
 from stretto.codegen.math import clamp
 from stretto.codegen.values import Index, Val, as_value, constant, fma, intrinsic, where
 from stretto.graph.dims import ceil_div, is_nonnegative
-from stretto.ops.resize import coordinate, cubic, scales
+from stretto.ops.resize import coordinate, cubic, is_spatial, scales
 from stretto.routines.cpu import functions
 from stretto.routines.cpu.lines import Band, LineRoutine, is_image
 from stretto.routines.cpu.rows import is_inside
@@ -39,13 +39,7 @@ class Resize(Resampling):
     ops = ("Resize",)
 
     def params_recipe(self) -> Recipe | None:
-        attrs, factors = self.layer.attrs, scales(self.layer)
-        if attrs["antialias"] or attrs["coordinate_transformation_mode"].startswith("tf_c"):
-            return None
-        is_spatial = (
-            factors and {*factors[:2]} <= {1, None} and self.layer.input(0).dims[:2] == self.layer.output.dims[:2]
-        )
-        return super().params_recipe() if is_spatial else None
+        return super().params_recipe() if is_spatial(self.layer) and not self.layer.attrs["antialias"] else None
 
     def compute(self, kernel: Kernel, band: Band) -> None:
         for y in band.lines():
