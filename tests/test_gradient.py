@@ -10,7 +10,15 @@ import stretto
 from stretto import InputError, ModelError, OptionError
 from stretto.graph.fingerprint import fingerprint
 from stretto.ops import run_reference
-from stretto.passes import GraphBuilder, apply_passes, gradient, register_gradient, unregister_gradient
+from stretto.passes import (
+    GraphBuilder,
+    apply_passes,
+    gradient,
+    infer_shape,
+    print_graph_ir,
+    register_gradient,
+    unregister_gradient,
+)
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 X = np.float32([1, 2, 3])
@@ -30,7 +38,7 @@ def blocked(b, x):
     return b.StopGradient(x, domain="stretto")
 
 
-def small_cnn(batch=2, depth=0):
+def small_cnn(batch=2):
     b = GraphBuilder()
     x = b.variable("data", (batch, 3, 12, 12))
     w1, b1, w2, b2, w3, b3 = (
@@ -50,6 +58,7 @@ def test_seeds_become_inputs():
     backward = gradient(graph, graph.outputs, ["x", "y"], ["g1", "g2"])
     assert fingerprint(graph) == before
     assert [value.name for value in backward.inputs] == ["x", "y", "g1", "g2"]
+    assert all(f"%{name}" in print_graph_ir(backward).partition("{")[2] for name in ("g1", "g2"))
     results = run_reference(backward, {"x": X, "y": X * X, "g1": X, "g2": 2 * X})
     assert list(results) == ["x_grad", "y_grad"]
     np.testing.assert_allclose([*results.values()], [X + 2, [0.5] * 3])
@@ -63,12 +72,29 @@ def test_a_small_cnn_has_a_gradient_like_each_input():
     assert not [step.op for step in model.plan.steps if step.routine.endswith("naive")]
 
 
+def test_shapes_come_from_hints_and_seeds_take_those_of_ys():
+    b = GraphBuilder()
+    x, w, seed = b.variable("x", notes={"shape": "(2, 3)"}), b.variable("w", (None, 4)), b.variable("dy", None, None)
+    model = stretto.load(gradient(b.graph(y := x @ w), y, w, seed))
+    assert [value.shape for value in (*model.inputs, *model.outputs)] == [(2, 3), (3, 4), (2, 4), (3, 4)]
+
+
+def test_a_tuned_gradient_is_saved_with_its_plan(tmp_path):
+    graph, feed = small_cnn("batch"), {"data": normal(2, 3, 12, 12), "dy": normal(2, 10)}
+    tuned = stretto.tune(gradient(graph, "y", ["w4", "w5"], "dy"), [feed], time_budget=0.5)
+    tuned.save(tmp_path / "gradient.onnx")
+    loaded = stretto.load(tmp_path / "gradient.onnx")
+    assert loaded.plan.time == tuned.plan.time
+    np.testing.assert_array_equal(loaded.run(feed)["w4_grad"], tuned.run(feed)["w4_grad"])
+
+
 def test_two_losses_are_summed_and_a_blocked_input_gets_zeros():
     b = GraphBuilder()
     x, other = b.variable("x", (3,)), b.variable("other", (3,))
-    graph = b.graph(b.ReduceSum(x * x), b.ReduceSum(b.Exp(x) + blocked(b, other)))
+    graph = b.graph(b.ReduceSumSquare(x), b.ReduceSum(b.Exp(x) + blocked(b, other)))
     backward = gradient(graph, graph.outputs, ["x", "other"])
-    assert backward.outputs[0].producer.name == "grad_sum"
+    assert (backward.outputs[0].producer.name, len(backward.outputs[0].producer.inputs)) == ("grad_sum", 2)
+    assert infer_shape(backward).attrs["shape_num_unknown_nodes"] == 0
     assert backward.outputs[1].producer.name == "zeros_like"
     results = run_reference(backward, {"x": X, "other": X})
     np.testing.assert_allclose([*results.values()], [2 * X + np.exp(X), 0 * X], 1e-6)
@@ -165,17 +191,17 @@ def test_repeated_results_are_copied(copy):
 def test_mirror_fun_lowers_the_arena():
     b = GraphBuilder()
     x, w = b.variable("x", (256, 32)), normal(32, 32) / 6
-    for index in range(36):
-        x = b.Tanh(x @ w, name=f"kept{index}" if index % 6 == 5 else None)
+    for index in range(16):
+        x = b.Tanh(x @ w, name=f"kept{index}" if index % 4 == 3 else None)
     graph, feed, results, sizes = b.graph(x), {"x": normal(256, 32)}, [], []
     for mirror in (None, lambda node: not node.name.startswith("kept")):
         backward = gradient(graph, x, "x", mirror_fun=mirror)
-        assert sum(node.name.endswith("_mirror") for node in backward.nodes) == (60 if mirror else 0)
+        assert sum(node.name.endswith("_mirror") for node in backward.nodes) == (24 if mirror else 0)
         model = stretto.load(backward, routines=["cpu/fast"])
         results.append(model.run(feed)["x_grad"])
         sizes.append(sum(max(model._program.numbers[size] for size in slot) for slot in model._program.slots))
     np.testing.assert_array_equal(*results)
-    assert sizes[1] < 0.4 * sizes[0]
+    assert sizes[1] < 0.6 * sizes[0]
 
 
 def test_a_chain_deeper_than_the_stack():

@@ -1,10 +1,13 @@
 """Every gradient rule against finite differences in float64, before and after the pipeline's rewrites."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from gradient_cases import CASES, build
 
 import stretto
+from stretto.formats.onnx_export import as_onnx
+from stretto.formats.onnx_writer import write_onnx
 from stretto.graph.verify import verify
 from stretto.ops.evaluation import run_graph
 from stretto.passes import gradient
@@ -42,6 +45,16 @@ def test_rule_matches_finite_differences(name, is_open):
             assert np.vdot(result, direction) == pytest.approx(slope, abs=1e-6 * (1 + np.linalg.norm(result)))
     for rewritten, result in zip(run_wide(optimize_graph(backward), feed | seeds), results):
         np.testing.assert_allclose(rewritten, result, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_onnx_runtime_runs_the_gradient(name, tmp_path):
+    _, backward, feed, seeds = differentiated(name, is_open=True)
+    write_onnx(as_onnx(backward), tmp_path / "gradient.onnx", {})
+    arrays = {key: np.asarray(x) for key, x in (feed | seeds).items()}
+    results = onnxruntime.InferenceSession(tmp_path / "gradient.onnx").run(None, arrays)
+    for result, expected in zip(results, run_wide(backward, feed | seeds), strict=True):
+        np.testing.assert_allclose(result, expected, 1e-4, 1e-4)
 
 
 def test_the_cases_reach_every_rule():

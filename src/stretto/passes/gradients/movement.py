@@ -37,7 +37,7 @@ def tile(b: Backward, dy: Tensor, x: Tensor, _: Tensor) -> Gradients:
 @register_gradient("Concat")
 def concat(b: Backward, dy: Tensor, *parts: Tensor) -> Gradients:
     axis = b.attrs["axis"]
-    return b.results(len(parts), "Split", dy, b.sizes([shape_of(x)[axis] for x in parts]), axis=axis)
+    return b.several(len(parts), "Split", dy, b.sizes([shape_of(x)[axis] for x in parts]), axis=axis)
 
 
 @register_gradient("Split", all_outputs=True)
@@ -104,7 +104,7 @@ def pad(b: Backward, dy: Tensor, x: Tensor, *_: Tensor | None) -> Gradients:
 @register_gradient("GatherElements", "TopK")
 def gather_elements(b: Backward, dy: Tensor, x: Tensor, indices: Tensor) -> Gradients:
     if b.node.op == "TopK":
-        indices = b.outputs[1] if len(b.outputs) > 1 else b.results(2, "TopK", x, indices, **b.attrs)[1]
+        indices = b.outputs[1] if len(b.outputs) > 1 else b.several(2, "TopK", x, indices, **b.attrs)[1]
     return b.ScatterElements(b.zeros_like(x), indices, dy, axis=b.attrs["axis"], reduction="add")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -11,13 +11,16 @@ import numpy as np
 from stretto.errors import InputError, ModelError, OptionError
 from stretto.graph import Graph, Node, Value, dims
 from stretto.graph.copying import copy_graph
+from stretto.graph.core import symbols_in
 from stretto.graph.indexing import post_order, value_named
+from stretto.graph.names import Names
 from stretto.ops import ELEMENTWISE
 from stretto.ops.bodies import open_unknown_sizes
 from stretto.ops.builder import Tensor, Unsupported
-from stretto.ops.inference import infer_graph
+from stretto.ops.inference import forget_shapes, infer_graph
 from stretto.ops.registry import FUSED, OPERATORS, describe, find
 from stretto.ops.schemas import schema_of
+from stretto.passes.annotation import infer_shape, infer_type
 from stretto.passes.folding import MIRROR, is_pure
 from stretto.passes.gradients.rules import RULES, Backward
 from stretto.passes.mxnet import lower_mxnet
@@ -27,6 +30,7 @@ from stretto.passes.registry import register_pass
 Key: TypeAlias = str | Value | Tensor
 Aggregate: TypeAlias = Callable[[list[Tensor]], Tensor]
 Hint: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+Shapes: TypeAlias = Mapping[Value, Any]
 ZEROS_LIKE = "zeros_like"
 _ANY_SHAPE = ELEMENTWISE | {"StopGradient", "Softmax", "LogSoftmax"}
 
@@ -47,8 +51,9 @@ def gradient(
 ) -> Graph:
     """A graph whose outputs, named ``<x>_grad``, are the gradients by ``xs`` of Σ ``ys`` · ``ys_out_grad``, and then
     the values to ``keep``. docs/gradients.md describes the parameters."""
-    graph = lower_mxnet(graph)
-    declared, graph = graph.inputs, _inferred(graph)
+    graph = _completed(graph)
+    declared = {value: value.shape for value in graph.inputs}
+    infer_graph(graph)
     find_value = value_named(graph)
     targets, sources, kept = ([*map(find_value, _listed(keys))] for keys in (ys, xs, keep))
     seeds = [1.0] * len(targets) if ys_out_grad is None else _listed(ys_out_grad)
@@ -74,10 +79,8 @@ def gradient(
     nodes = post_order((node for node in nodes if node not in mirrors), _predecessors)
     if writer := next((node for node in (*forward, *nodes) if node.mutates or node.versions), None):
         raise ModelError(f"cannot differentiate {describe(writer)}, which uses a variable that is overwritten")
-    _leave_plain(nodes)
-    for value, given in zip(graph.inputs, declared):
-        value.shape = given.shape if given.is_sized else value.shape
-    return Graph([*graph.inputs, *walk.new_inputs.values()], outputs, nodes, graph.defaults)
+    result = Graph([*graph.inputs, *walk.new_inputs.values()], outputs, nodes, graph.defaults)
+    return _uninferred(result, declared)
 
 
 class _Walk:
@@ -86,7 +89,7 @@ class _Walk:
     def __init__(self, graph: Graph, aggregate: Aggregate | None, hint: Hint | None, zero_ops: Sequence[str]) -> None:
         self.b, self.new_inputs = Backward(graph), dict[str, Value]()
         self._aggregate, self._hint, self._zero_ops = aggregate, hint, zero_ops
-        self._find, self._symbols = value_named(graph), graph.symbols
+        self._find, self._symbols = value_named(graph), Names(graph.symbols)
         self._parts: dict[Value, list[Tensor]] = {}
         self._totals: dict[Value, Tensor] = {}
         self._mirrors: dict[Value, Value] = {}
@@ -98,13 +101,7 @@ class _Walk:
         """A number or an array, a value of the graph, or else a new input."""
         b, like = self.b, Tensor(self.b, y)
         b.follow(y)
-        if not isinstance(key, Key):
-            seed = b.constant(key, like.dtype)
-        else:
-            try:
-                seed = Tensor(b, self._find(key))
-            except InputError:
-                seed = Tensor(b, self._new_input(key if isinstance(key, str) else getattr(key, "value", key).name, y))
+        seed = Tensor(b, self._seed_value(key, y)) if isinstance(key, Key) else b.constant(key, like.dtype)
         if seed.value.shape == y.shape and seed.dtype == like.dtype:
             return seed
         fault = f"ys_out_grad does not suit {y.name!r}, which is {like.dtype} of shape {list(y.shape or ())}"
@@ -141,14 +138,14 @@ class _Walk:
             if value in active and (part := gradients[index]) is not None:
                 self.contribute(value, self._checked(part, value, f"the gradient rule of {describe(node)}"))
 
-    def results(self, xs: list[Value], declared: list[Value], copy_op: str) -> list[Value]:
+    def results(self, xs: list[Value], declared: Shapes, copy_op: str) -> list[Value]:
         """Each is a value of its own. One that is not new, or is an earlier result, is copied."""
-        b, results, declared_shapes = self.b, dict[Value, None](), {x.name: x.shape for x in declared if x.is_sized}
+        b, results = self.b, dict[Value, None]()
         totals = [*map(self._total, xs)]
         made, copies = set(b.nodes), dict[Value, int]()
         for x, total in zip(xs, totals):
             b.follow(x)
-            if declared_shapes.get(x.name, x.shape) != x.shape:  # Open sizes were taken to be equal; the run checks.
+            if declared.get(x, x.shape) != x.shape:  # Open sizes were taken to be equal; the run checks.
                 total = b.Reshape(total, b.Shape(Tensor(b, x)), allowzero=1)
             elif total.value in results or total.value.producer not in made:
                 copies[total.value] = number = copies.get(total.value, -1) + 1
@@ -158,18 +155,21 @@ class _Walk:
             results[total.value] = None
         return list(results)
 
-    def _new_input(self, name: str, y: Value) -> Value:
-        """Like any other input, it has a symbol of its own for each open size."""
-        if name not in self.new_inputs:
-            sizes = enumerate(y.shape or ())
-            shape = tuple(n if isinstance(n, int) else dims.symbol(self._symbol(f"{name}_{axis}")) for axis, n in sizes)
-            self.new_inputs[name] = Value(self.b.names.fresh(name), y.dtype, None if y.shape is None else shape)
-        return self.new_inputs[name]
-
-    def _symbol(self, name: str) -> str:
-        while name in self._symbols:
-            name += "_"
-        return name
+    def _seed_value(self, key: Key, y: Value) -> Value:
+        """An input takes what it lacks from ``y``. Like any other, it has a symbol of its own for each open size."""
+        try:
+            seed = self._find(key)
+        except InputError:
+            name = key if isinstance(key, str) else getattr(key, "value", key).name
+            seed = self.new_inputs.get(name) or self.new_inputs.setdefault(name, Value(self.b.names.fresh(name)))
+        if seed.producer is None and seed.dtype is None:
+            seed.dtype = y.dtype
+        if seed.producer is None and seed.shape is None and y.shape is not None:
+            seed.shape = tuple(
+                size if isinstance(size, int) else dims.symbol(self._symbols.fresh(f"{seed.name}_{axis}"))
+                for axis, size in enumerate(y.shape)
+            )
+        return seed
 
     def _apply_rule(self, node: Node, reached: list[int], active: set[Value]) -> Sequence[Tensor | None]:
         b, rule = self.b, RULES.get((node.domain, node.op)) if node.opset is None or node.domain else None
@@ -237,22 +237,22 @@ def _domain_of(op: str) -> str:
     return domains[0]
 
 
-def _inferred(graph: Graph) -> Graph:
-    """A copy, in which the sizes that the inputs leave unknown are open."""
-    graph = copy_graph(graph)
-    infer_graph(graph)
-    if unknown := [index for index, value in enumerate(graph.inputs) if None in (value.shape or ())]:
-        for index in unknown:
+def _completed(graph: Graph) -> Graph:
+    """A copy in ONNX's operators. What its inputs leave unknown is inferred, and any size that is left is open."""
+    graph = lower_mxnet(graph)
+    graph = copy_graph(graph) if all(value.is_sized for value in graph.inputs) else infer_shape(infer_type(graph))
+    for index, value in enumerate(graph.inputs):
+        if value.shape is not None:
             open_unknown_sizes(graph, index)
-        infer_graph(graph)
+    forget_shapes(graph)
     return graph
 
 
 def _check_values(forward: list[Node], ys: list[Value], xs: list[Value]) -> None:
     reachable = {*ys, *(value for node in forward for value in node.reads)}
     for value in (*ys, *xs):
-        if not _is_real(value):
-            raise OptionError(f"{value.name!r} has no gradient, since its type is {value.dtype}")
+        if value.dtype is None or not _is_real(value):
+            raise OptionError(f"{value.name!r} has no gradient, since its type is {value.dtype or 'unknown'}")
         if value not in reachable:
             raise OptionError(f"none of ys depends on {value.name!r}")
 
@@ -279,10 +279,12 @@ def _depending_on(xs: list[Value], nodes: list[Node]) -> set[Value]:
     return active
 
 
-def _leave_plain(nodes: list[Node]) -> None:
-    """Drop what was inferred, which rests on guards that the new graph does not have."""
-    for node in nodes:
+def _uninferred(graph: Graph, declared: Shapes) -> Graph:
+    """Without what rests on the guards of inference, and in ONNX's operators alone."""
+    forget_shapes(graph)
+    for value, shape in declared.items():
+        value.shape = value.shape if shape is None else shape
+    for node in graph.nodes:
         if (node.domain, node.op) == (FUSED, "StopGradient"):
             node.domain, node.op = "", "Identity"
-        for value in node.outputs:
-            value.shape = value.sizes = None
+    return replace(graph, symbols=symbols_in(graph.inputs))

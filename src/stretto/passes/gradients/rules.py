@@ -93,11 +93,6 @@ class Backward(Builder):
         infer_outputs(node, self._unifier)
         return node.output
 
-    def results(self, count: int, op: str, *inputs: Tensor, **attrs: Any) -> list[Tensor]:
-        outputs = [Value(self.names.fresh(f"{self._name}/{op}")) for _ in range(count)]
-        self.add(op, [tensor.value for tensor in inputs], outputs, attrs)
-        return [Tensor(self, value) for value in outputs]
-
     def size(self, size: Dim) -> Size:
         if not isinstance(size, Expr):
             return int(size)

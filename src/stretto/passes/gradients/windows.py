@@ -75,7 +75,7 @@ def conv_transpose(b: Backward, dy: Tensor, x: Tensor, w: Tensor, bias: Tensor |
 @register_gradient("MaxPool")
 def max_pool(b: Backward, dy: Tensor, x: Tensor) -> Gradients:
     """Of equal elements in a window, the first gets the gradient."""
-    _, winners = b.results(2, "MaxPool", x, **b.attrs | {"storage_order": 0})
+    _, winners = b.several(2, "MaxPool", x, **b.attrs | {"storage_order": 0})
     places, parts = (b.reshape(tensor, [product(shape_of(b.y))]) for tensor in (winners, dy))
     sums = b.ScatterElements(b.fill([product(shape_of(x))], 0, dy), places, parts, reduction="add")
     return b.reshape(sums, shape_of(x))

@@ -43,6 +43,12 @@ class MatMul(Routine):
     def operations(self) -> int:
         return 2 * self.machine.typical(product(self.layer.output.dims) * self.depth)
 
+    def cycles(self) -> float:
+        """Panels of a matrix that exceeds the cache miss it on every row."""
+        rows, depth, columns = map(self.machine.typical, (self.rows, self.depth, self.columns))
+        slowdown = 1.5 if 4 * max(rows, depth) * columns > self.cpu.l2 else 1
+        return slowdown * self.machine.typical(product(self.batch)) * self.tile.cycles(self.cpu, rows, depth, columns)
+
     def compile(self, forward: Forward) -> None:
         height, width = TILES_PER_TASK * self.tile.rows, self.tile.width(self.cpu)
         extents = (product(self.batch), ceil_div(self.columns, width), ceil_div(self.rows, height))
