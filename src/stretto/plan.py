@@ -45,6 +45,11 @@ class Step:
     """What it produces. A saved choice is found again by these names."""
     floor: float | None = None
     """The longer of its operations at the measured peak, and its bytes at the measured bandwidth."""
+    operations: int = 0
+    traffic: int = 0
+    """The bytes that it must read and write, weights included."""
+    live_bytes: int = 0
+    """How much of the arena is in use while it runs."""
     error: float | None = None
     """As a candidate's."""
     noises: Mapping[str, tuple[str, float]] = field(default_factory=dict)
@@ -85,6 +90,9 @@ class Plan:
     tolerance: float | None = None
     metric: str | None = None
     """The name of the metric that ``tolerance`` and ``error`` are in, if they are not relative errors."""
+    arena_bytes: int = 0
+    ceilings: tuple[float, ...] = ()
+    """Per second, as measured: float32 operations, bytes from the shared cache, and bytes from memory."""
     scales: Mapping[str, str] = field(default_factory=dict, repr=False)
     """What calibration found for the inputs of narrow steps: see ``encode_scales``."""
 
@@ -129,7 +137,10 @@ def decode_scales(texts: Mapping[str, str]) -> dict[str, np.ndarray]:
 
 def _plan(data: dict[str, Any]) -> Plan:
     data |= {"steps": tuple(map(_step, data["steps"])), "pinned": tuple(map(str, data["pinned"]))}
-    plan = Plan(**data)
+    plan = Plan(**data | {"ceilings": tuple(data.get("ceilings", ()))})
+    _check_amounts(plan.arena_bytes, *plan.ceilings)
+    if plan.ceilings and not (len(plan.ceilings) == 3 and all(plan.ceilings)):
+        raise ValueError("the ceilings are incomplete")
     counts = [plan.threads - 1, *plan.sizes.values()]
     if not all(type(count) is int and 0 <= count < 2**31 for count in counts):
         raise ValueError("a size or the thread count is out of range")
@@ -146,8 +157,14 @@ def _step(data: dict[str, Any]) -> Step:
     data |= {"noises": {value: (str(kind), float(size)) for value, (kind, size) in data.get("noises", {}).items()}}
     data |= {"bodies": {role: _plan(body) for role, body in data["bodies"].items()}}
     step = Step(**data)
+    _check_amounts(step.operations, step.traffic, step.live_bytes, step.time or 0, step.floor or 0)
     _check_numbers(step.time, step.floor, step.error, *(c.time + c.covers + (c.error or 0) for c in candidates))
     return step
+
+
+def _check_amounts(*amounts: float) -> None:
+    if not all(0 <= amount < 1e30 for amount in amounts):
+        raise ValueError("an amount is negative or not finite")
 
 
 def _check_numbers(*figures: object) -> None:

@@ -1,13 +1,13 @@
 """Finding a model's saved plan, and summing a plan up."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stretto import Graph, Options, Plan, PlanError, Step
 from stretto.cli.display import counted, duration, spans
 from stretto.origin import Origin
-from stretto.plan import METADATA_KEY
+from stretto.plan import METADATA_KEY, Candidate
 from stretto.plan_store import find_plan
 
 
@@ -48,6 +48,20 @@ def precision(plan: Plan) -> dict[str, str]:
     if facts or any(step.narrow_type for step in plan.walk()):
         facts["Narrow steps"] = narrow_steps(plan)
     return facts
+
+
+def runners_up(step: Step) -> list[Candidate]:
+    """The fastest candidate of each routine that was not chosen."""
+    fastest: dict[tuple[str, int], Candidate] = {}
+    for candidate in sorted(step.candidates, key=lambda candidate: candidate.time):
+        fastest.setdefault((candidate.routine, candidate.covers), candidate)
+    fastest.pop((step.routine, len(step.numbers)), None)
+    return list(fastest.values())
+
+
+def settings_of(params: Mapping[str, object]) -> str:
+    """Without the layout, which the descriptor gives."""
+    return " ".join(f"{key}={value}" for key, value in params.items() if key != "layout")
 
 
 def layer_numbers(plan: Plan, steps: Sequence[Step]) -> str:

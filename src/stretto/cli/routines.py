@@ -12,7 +12,7 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import INDENT, add_row, console, new_table, say, show_facts, spans, unit_for
-from stretto.cli.plans import saved_plan, summary
+from stretto.cli.plans import runners_up, saved_plan, settings_of, summary
 from stretto.cli.wide import show_wide_steps
 from stretto.origin import Origin
 from stretto.plan import Candidate, Plan, Step
@@ -85,8 +85,7 @@ class _Listing:
         show_wide_steps(plan)
 
     def _routine(self, name: str, params: Mapping[str, Any]) -> list[object]:
-        # The descriptor already gives the layout.
-        settings = " ".join(f"{key}={value}" for key, value in params.items() if key != "layout")
+        settings = settings_of(params)
         return [name, settings] if self.is_wide else [[name, f"  {settings}"] if settings else name]
 
 
@@ -105,7 +104,7 @@ def _show_timings(plan: Plan, in_full: bool) -> None:
     def add(step: Step, depth: int = 0) -> None:
         above = None if step.time is None or step.floor is None else max(0.0, step.time - step.floor)
         listing.add_step(step, figure(step.time), figure(step.floor), figure(above), *error(step), depth=depth)
-        for other in step.candidates if in_full else _runners_up(step):
+        for other in step.candidates if in_full else runners_up(step):
             figures = figure(other.time), "", "", *error(other)
             listing.add_other(other.routine, other.covers, other.params if in_full else {}, *figures)
 
@@ -118,15 +117,6 @@ def _show_timings(plan: Plan, in_full: bool) -> None:
         + ("the candidates, each timed alone." if in_full else "the best of other routines; --candidates lists all.")
         + " Error is what a narrow type is expected to cause in the outputs; errors add up as squares." * has_errors,
     )
-
-
-def _runners_up(step: Step) -> list[Candidate]:
-    """The fastest candidate of each routine that was not chosen."""
-    fastest: dict[tuple[str, int], Candidate] = {}
-    for candidate in sorted(step.candidates, key=lambda candidate: candidate.time):
-        fastest.setdefault((candidate.routine, candidate.covers), candidate)
-    fastest.pop((step.routine, len(step.numbers)), None)
-    return list(fastest.values())
 
 
 def _catalog(graph: stretto.Graph, plan: Plan, options: stretto.Options) -> Catalog:

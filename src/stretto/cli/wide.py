@@ -19,17 +19,22 @@ REASONS = {
 
 
 def show_wide_steps(plan: Plan) -> None:
-    if plan.time is None or not (wide := wide_steps(plan)):
-        return
-    total = sum(step.time or 0 for step in plan.steps)
-    rows = []
-    for group, reason in _groups(wide):
+    def wrapped(numbers: str) -> list[str]:
+        return [line.replace(" ", "") for line in textwrap.wrap(numbers.replace(",", ", "), NUMBERS_WIDTH)]
+
+    if plan.time is not None and (rows := [[wrapped(numbers), *others] for numbers, *others in wide_rows(plan)]):
+        say()
+        show_table(("Wide layers", "Op", "Share", "Why"), rows, ["Share"])
+
+
+def wide_rows(plan: Plan) -> list[tuple[str, str, str, str]]:
+    """For each group of layers: their numbers, their operators, their share of the time, and the reason."""
+    total, rows = sum(step.time or 0 for step in plan.steps), []
+    for group, reason in _groups(wide_steps(plan)):
         steps = [each.step for each in group]
-        numbers = textwrap.wrap(layer_numbers(plan, steps).replace(",", ", "), NUMBERS_WIDTH)
         share = f"{sum(step.time or 0 for step in steps) / total:.0%}" if total else ""
-        rows.append([[line.replace(" ", "") for line in numbers], _operators(group), share, reason])
-    say()
-    show_table(("Wide layers", "Op", "Share", "Why"), rows, ["Share"])
+        rows.append((layer_numbers(plan, steps), _operators(group), share, reason))
+    return rows
 
 
 def _groups(wide: Sequence[WideStep]) -> Iterator[tuple[Sequence[WideStep], str]]:

@@ -74,6 +74,9 @@ class Program:
     output_shapes: list[list[int] | None]
     resets: list[Callable[[], None]] = field(default_factory=list)
     """Each clears what a routine keeps from run to run."""
+    live_bytes: list[int] = field(default_factory=list)
+    """At typical sizes, how much of the arena each step has in use. The slots then take ``arena_bytes``."""
+    arena_bytes: int = 0
     nets: dict[str, str] = field(default_factory=dict)
     """The entries of the preprocess and postprocess nets that are compiled into it."""
     variables: str = ""

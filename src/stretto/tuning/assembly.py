@@ -53,7 +53,7 @@ def assemble(
         cleanups = acquired.pop_all()
     for (value, layout), place in assembler.placement.copied:
         assembler.add(len(steps) - 1, Adapter(value, layout, layout, machine), {value: place})
-    weights, slots = assembler.allocate()
+    weights, slots, usage = assembler.allocate()
     stages, index = assembler.stages(), assembler.index
     guards = [*dict.fromkeys([*guards, *assembler.guards])]
 
@@ -78,6 +78,8 @@ def assemble(
         numbers=assembler.known_numbers(),
         code=list(assembler.code),
         resets=[step.reset for step in steps if type(step).reset is not Routine.reset],
+        live_bytes=usage.sum(0)[: len(steps)].tolist(),
+        arena_bytes=int(usage.max(1, initial=0).sum()),
     )
     weakref.finalize(program, cleanups.close)
     return program
@@ -133,8 +135,8 @@ class _Assembler:
         for buffer in buffers:
             self._spans[buffer] = self._spans.get(buffer, (now,))[0], now
 
-    def allocate(self) -> tuple[np.ndarray, list[list[int]]]:
-        """Lay out the weights, in the order of their use, and the arena."""
+    def allocate(self) -> tuple[np.ndarray, list[list[int]], np.ndarray]:
+        """Lay out the weights, in the order of their use, and the arena; and give each slot's use at each step."""
         contents = {buffer: buffer.content for buffer in self._spans if buffer.content is not None}
         offsets = np.cumsum([0, *(dims.round_up(content.nbytes, LINE) for content in contents.values())]).tolist()
         weights = system.allocate(offsets[-1])
@@ -153,10 +155,12 @@ class _Assembler:
         ]
         assigned = assign_slots(lifetimes)
         slots: list[set[int]] = [set() for _ in set(assigned)]
-        for buffer, slot in zip(arena, assigned):
+        usage = np.zeros((len(slots), len(self._compiled)), np.int64)
+        for buffer, slot, lifetime in zip(arena, assigned, lifetimes):
+            usage[slot, lifetime.first : lifetime.last + 1] = lifetime.size
             slots[slot].add(self.index(buffer.size))
             self._roots[buffer] = self._first_slot + slot, 0
-        return weights, [sorted(sizes) for sizes in slots]
+        return weights, [sorted(sizes) for sizes in slots], usage
 
     def stages(self) -> list[Stage]:
         stages = []

@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache as cached
 from typing import Any, Self
 
@@ -188,17 +188,18 @@ class Optimizer:
         ceilings, plan = measure_ceilings(profiler.machine), winner.plan
         are_cold = profiler.machine.cpu.outgrows_caches(len(winner.program.weights))
         steps = []
-        for step, routine, seconds in zip(plan.steps, routines, winner.step_times()):
+        for step, routine, seconds, live in zip(plan.steps, routines, winner.step_times(), winner.program.live_bytes):
             timed = profiler.timings.get(routine.layer, [])
             candidates = [
                 Candidate(str(r.descriptor), dict(r.params), t, len(r.layers), error(r) or None) for r, t in timed
             ]
             candidates.sort(key=lambda candidate: (-candidate.covers, candidate.time))
             floor = ceilings.floor(routine, are_cold)
+            step = replace(step, operations=int(routine.operations()), traffic=int(routine.traffic()), live_bytes=live)
             steps.append(
                 replace(step, time=seconds, floor=floor, error=error(routine) or None, candidates=(*candidates,))
             )
-        return replace(plan, steps=tuple(steps))
+        return replace(plan, steps=tuple(steps), arena_bytes=winner.program.arena_bytes, ceilings=astuple(ceilings))
 
     def _finished(self) -> tuple[Plan, Program]:
         if self._result is None:

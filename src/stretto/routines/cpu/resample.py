@@ -25,11 +25,11 @@ SUMS = 8  # Enough to hide the latency of a multiply-add, and with AVX2 a cache 
 
 
 class Taps(NamedTuple):
-    """Along one axis, output pixel ``i`` reads ``count`` neighbours from ``starts[i]`` on, with a row of weights."""
+    """Along one axis, output pixel ``i`` reads ``width`` neighbours from ``starts[i]`` on, with a row of weights."""
 
     starts: Pointer
     weights: Array
-    count: Index
+    width: Index
 
 
 class Resample(Routine):
@@ -71,7 +71,7 @@ class Resample(Routine):
             vertical, horizontal = (self._taps(kernel, *table) for table in tables)
             height, width, pitch = kernel.sizes((down.length, across.length, across.old * self.channels_in))
             top, left = band * lanes, horizontal.starts[0]
-            used = (horizontal.starts[width - 1] + horizontal.count - left) * self.channels_in
+            used = (horizontal.starts[width - 1] + horizontal.width - left) * self.channels_in
             image = kernel.read(self.layer.input(0)).data + picture * kernel.size(down.old) * pitch
             source = Array(image + left * self.channels_in, (pitch, 1))
             lines, turned = kernel.scratch(lanes * room), Array(kernel.scratch(lanes * room), (lanes, 1))
@@ -107,15 +107,15 @@ class Resample(Routine):
         for index in loop(length):
             position = _real(clamp(as_value(index + skipped), 0, new - 1))
             first, weight = self.filter.around(position, scale, _real(old), _real(new), where, _floor)
-            taps.starts[index] = start = clamp(first.to("int64"), 0, old - taps.count)
+            taps.starts[index] = start = clamp(first.to("int64"), 0, old - taps.width)
             row, total = taps.weights.at(index), Variable(0.0)
-            for tap in loop(taps.count):
+            for tap in loop(taps.width):
                 row[tap] = 0.0
             for tap in loop(kernel.size(self.filter.tap_count(axis))):
                 share = weight(place := first + _real(tap)).to("float32")
                 row[clamp(place.to("int64"), 0, old - 1) - start] += share
                 total.value += share
-            for tap in loop(taps.count):
+            for tap in loop(taps.width):
                 row[tap] /= total.value
 
     def _blend_lines(self, source: Array, taps: Taps, y: Index, target: Pointer, count: Index) -> None:
@@ -123,7 +123,7 @@ class Resample(Routine):
         for start, size in tiles(count, (SUMS * lanes, lanes, 1)):
             width = min(size, lanes)
             sums = {offset: Variable(constant(0.0, lanes=width)) for offset in range(0, size, width)}
-            for tap in loop(taps.count):
+            for tap in loop(taps.width):
                 line, weight = source.at(top + tap, start), weights[tap]
                 (line + 2 * size).prefetch(1)
                 for offset, total in sums.items():
@@ -134,7 +134,7 @@ class Resample(Routine):
     def _blend_pixels(self, turned: Pointer, taps: Taps, x: Index) -> list[Val]:
         lanes, left, weights = self.cpu.lanes, taps.starts[x], taps.weights.at(x)
         sums = [Variable(constant(0.0, lanes=lanes)) for _ in range(self.channels_in)]
-        for tap in loop(taps.count):
+        for tap in loop(taps.width):
             pixel = turned + (left + tap) * (self.channels_in * lanes)
             for channel, total in enumerate(sums):
                 total.value = fma((pixel + channel * lanes).load(), weights[tap], total.value)
