@@ -26,7 +26,7 @@ class Options:
     threads: int | None = None
     """By default, as many as the process has cores."""
     isa: str | None = None
-    """The widest instruction set to use: ``avx512``, ``avx2`` or ``generic``."""
+    """The widest instruction set to use: ``avx512``, ``avx2``, ``neon`` (on Arm) or ``generic``."""
     routines: Sequence[str] = ()
     """Descriptors that restrict the choice of routines, such as ``cpu/naive@3..7``."""
     time_budget: float | None = None

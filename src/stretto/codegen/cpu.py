@@ -101,14 +101,14 @@ class Cpu:
 @functools.cache
 def host(isa: str | None = None) -> Cpu:
     """This processor, with the best instruction set that it has and that is no wider than ``isa``."""
-    names = [candidate.name for candidate in INSTRUCTION_SETS]
-    if isa is not None and isa not in names:
-        raise OptionError(f"isa must be one of {', '.join(names)}, not {isa!r}")
     with system.fork_lock:
         import llvmlite.binding as llvm  # A cached load does without it.
 
         present, triple, model = llvm.get_host_cpu_features(), llvm.get_process_triple(), llvm.get_host_cpu_name()
-    if triple.startswith("aarch64"):  # LLVM does not look for these.
+    is_arm, names = triple.startswith("aarch64"), [candidate.name for candidate in INSTRUCTION_SETS]
+    if isa not in (None, *(known := [name for name in names if is_arm or name != "neon"])):
+        raise OptionError(f"isa must be one of {', '.join(known)}, not {isa!r}")
+    if is_arm:  # LLVM does not look for these.
         present = {
             name: all(system.auxiliary_word(word) & mask == mask for word, mask in bits.items())
             for name, bits in ARM.bits.items()
