@@ -7,7 +7,7 @@ import photo_cases  # noqa: F401
 import pytest
 import quantized_cases  # noqa: F401
 from routine_cases import CASES, build
-from routine_harness import OWN_ISAS, candidates, catalog_of, run_alone, wide_reference
+from routine_harness import OWN_ISAS, assert_right, candidates, catalog_of, run_alone
 
 from stretto import ops
 from stretto.routines.cpu.movement import Adapter
@@ -32,11 +32,7 @@ def test_every_candidate_matches_the_reference(name, isa, is_open):
     for offer in offers_of(catalog):
         assert offer.routine is not Naive, offer.layers[0].op
         for routine in candidates(offer):
-            results, label = run_alone(routine, arrays), f"{routine.descriptor} {routine.params} {routine.layer.name}"
-            for value, expected in wide_reference(routine, arrays).items():
-                tolerance = 1e-4 if routine.level == "faster" else 1e-5
-                scale = np.sqrt(np.mean(np.square(expected, dtype=np.float64))) * (value.dtype == "float32")
-                np.testing.assert_allclose(results[value], expected, tolerance, tolerance * scale, err_msg=label)
+            assert_right(routine, run_alone(routine, arrays), arrays)
 
 
 @pytest.mark.parametrize("isa", OWN_ISAS)
