@@ -11,6 +11,7 @@ from stretto.graph import Graph
 from stretto.model import Model
 from stretto.options import Options
 from stretto.plan import Plan, Step
+from stretto.plugins import Operator, register, unregister
 from stretto.widths import wide_steps
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from stretto.formats.photos import read_photo
     from stretto.profiling import Profile
     from stretto.routines.forward import Forward
-    from stretto.routines.routine import Routine
+    from stretto.routines.routine import Refusal, Routine
     from stretto.tuning.optimizer import Optimizer
     from stretto.tuning.profiler import Profiler
 
@@ -29,6 +30,7 @@ __all__ = [
     "InputError",
     "Model",
     "ModelError",
+    "Operator",
     "Optimizer",
     "OptionError",
     "Options",
@@ -37,6 +39,7 @@ __all__ = [
     "PlanWarning",
     "Profile",
     "Profiler",
+    "Refusal",
     "Routine",
     "Step",
     "StrettoError",
@@ -44,7 +47,9 @@ __all__ = [
     "load",
     "read",
     "read_photo",
+    "register",
     "tune",
+    "unregister",
     "wide_steps",
 ]
 
@@ -54,6 +59,7 @@ _ON_DEMAND = {
     "Exported": "exporting.files",
     "export": "exporting.files",
     "Forward": "routines.forward",
+    "Refusal": "routines.routine",
     "Routine": "routines.routine",
     "Optimizer": "tuning.optimizer",
     "Profile": "profiling",

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stretto.errors import PlanError
+from stretto.plugins import Mark
 
 METADATA_KEY = "stretto.plan"
 FORMAT_VERSION = 1
@@ -95,6 +96,8 @@ class Plan:
     """Per second, as measured: float32 operations, bytes from the shared cache, and bytes from memory."""
     scales: Mapping[str, str] = field(default_factory=dict, repr=False)
     """What calibration found for the inputs of narrow steps: see ``encode_scales``."""
+    plugins: Mapping[str, Mark] = field(default_factory=dict)
+    """By name, the plug-ins' routines that its steps use, and the custom operators of its model."""
 
     def walk(self) -> Iterator[Step]:
         """Every step, each followed by those of its bodies."""
@@ -137,6 +140,7 @@ def decode_scales(texts: Mapping[str, str]) -> dict[str, np.ndarray]:
 
 def _plan(data: dict[str, Any]) -> Plan:
     data |= {"steps": tuple(map(_step, data["steps"])), "pinned": tuple(map(str, data["pinned"]))}
+    data["plugins"] = {name: Mark(*map(str, mark)) for name, mark in data.get("plugins", {}).items()}
     plan = Plan(**data | {"ceilings": tuple(data.get("ceilings", ()))})
     _check_amounts(plan.arena_bytes, *plan.ceilings)
     if plan.ceilings and not (len(plan.ceilings) == 3 and all(plan.ceilings)):

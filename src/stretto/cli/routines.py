@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import stretto
+from stretto import plugins
 from stretto.cli import arguments
 from stretto.cli.display import INDENT, add_row, console, new_table, say, show_facts, spans, unit_for
 from stretto.cli.plans import runners_up, saved_plan, settings_of, summary
@@ -127,7 +128,7 @@ def _catalog(graph: stretto.Graph, plan: Plan, options: stretto.Options) -> Cata
 
     prepared = prepare(graph, {name: plan.sizes[name] for name in plan.pinned})
     machine = Machine(host(options.isa), plan.threads, plan.sizes, is_lossy=plan.tolerance is not None)
-    return Catalog(prepared, machine, options.routines)
+    return Catalog(prepared, machine, options.routines, plugins.routines())
 
 
 def _show_offers(plan: Plan, catalog: Catalog, in_full: bool) -> None:

@@ -6,12 +6,15 @@ import graphlib
 import heapq
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
 
-from stretto.errors import ModelError
+from stretto import plugins
+from stretto.errors import ModelError, PlanError
 from stretto.formats.expansions import EXPANSIONS, expand
 from stretto.formats.onnx_functions import inline_functions
 from stretto.formats.onnx_source import ModelSource, all_nodes, load_source, named_tensors, subgraphs, to_array
@@ -19,11 +22,13 @@ from stretto.formats.onnx_upgrade import Upgrader, needs_inference
 from stretto.graph import Graph, Node, Value, dims
 from stretto.graph.names import Names
 from stretto.ops.control import BATCHED, FLOWS
+from stretto.ops.custom import CUSTOM, adopt
 from stretto.ops.fallback import CAPTURES, REFUSED
 from stretto.ops.inference import infer_outputs
 from stretto.ops.registry import FUSED, OPERATORS, describe
 from stretto.ops.schemas import NEWEST_OPSET, attribute_value, container_type, numpy_type, schema_of
 from stretto.ops.unifier import UNKNOWN_PREFIX, Unifier
+from stretto.plan import METADATA_KEY, Plan
 
 
 def read_onnx(source: ModelSource) -> Graph:
@@ -35,7 +40,8 @@ def read_onnx(source: ModelSource) -> Graph:
     loaded = load_source(source)
     model = inline_functions(loaded.skeleton)
     opsets = _opsets(model)
-    _check_operators(model.graph, opsets)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    custom = _custom_operators(model.graph, opsets, metadata)
     arrays = _arrays(model.graph, loaded.weights)
     # Before IR version 4, every initializer had to be listed as an input.
     inputs = _inputs([info for info in model.graph.input if model.ir_version >= 4 or info.name not in arrays])
@@ -50,7 +56,8 @@ def read_onnx(source: ModelSource) -> Graph:
             for info in (*model.graph.output, *model.graph.input)
             if values[info.name].constant is None or info in model.graph.output
         },
-        "metadata": {entry.key: entry.value for entry in model.metadata_props},
+        "metadata": metadata,
+        CUSTOM: custom,
         "source": loaded,
     }
     return graph
@@ -68,15 +75,29 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
     return opsets
 
 
-def _check_operators(graph: onnx.GraphProto, opsets: dict[str, int]) -> None:
-    def is_known(domain: str, op: str) -> bool:
-        is_defined = (domain, op) in OPERATORS | EXPANSIONS or schema_of(op, domain, opsets.get(domain)) is not None
-        return is_defined and domain != FUSED and (domain, op) not in REFUSED
+def _is_built_in(domain: str, op: str, opsets: dict[str, int]) -> bool:
+    key = domain, op
+    is_defined = key in OPERATORS or key in EXPANSIONS or schema_of(op, domain, opsets.get(domain)) is not None
+    return is_defined and domain != FUSED and key not in REFUSED and "." not in op
 
+
+def _full_name(domain: str, op: str) -> str:
+    return f"{domain}.{op}" if domain else op
+
+
+def _custom_operators(graph: onnx.GraphProto, opsets: dict[str, int], metadata: dict[str, str]) -> dict[str, Any]:
+    """The mark of each one that the graph uses. Any other unknown operator is an error."""
     used = {(_domain(node.domain), node.op_type) for node in all_nodes(graph.node)}
-    unknown = sorted(f"{domain}.{op}" if domain else op for domain, op in used if not is_known(domain, op))
-    if unknown:
-        raise ModelError(f"the model uses operators that Stretto does not know: {', '.join(unknown)}")
+    marks = {name: adopt(name) for name in sorted(_full_name(*key) for key in used if not _is_built_in(*key, opsets))}
+    if unknown := [name for name, mark in marks.items() if not mark]:
+        problems = [f"the model uses operators that Stretto does not know: {', '.join(unknown)}"]
+        with suppress(PlanError):
+            tuned_with = Plan.from_json(metadata.get(METADATA_KEY, "")).plugins
+            problems += [
+                f"it needs {plugins.absence(name, tuned_with[name])}" for name in unknown if name in tuned_with
+            ]
+        raise ModelError("; ".join([*problems, *plugins.discover()]))
+    return marks
 
 
 def _is_constant(node: onnx.NodeProto) -> bool:
@@ -257,13 +278,15 @@ def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], o
     for source in _in_order(protos, values):
         node = _node(source, node_names.fresh(source.name or source.op_type), values, value_names)
         check_form(node, opsets.get(node.domain))
-        if node.domain and (node.domain, node.op) not in OPERATORS:
+        if is_custom := not _is_built_in(node.domain, node.op, opsets):
+            node.op, node.domain = _full_name(node.domain, node.op), ""
+        elif node.domain and (node.domain, node.op) not in OPERATORS:
             node.opset = opsets.get(node.domain, 1)
         if has_bodies := (node.domain, node.op) in FLOWS:
             _read_bodies(node, opsets)
         steps = expand(node, opsets[""], value_names.fresh, read, unifier) if unifier else None
         if steps is None:
-            steps = [node] if node.domain or has_bodies else upgrader.upgrade(node)
+            steps = [node] if node.domain or has_bodies or is_custom else upgrader.upgrade(node)
         for new in steps:
             new.name = node.name if new is node else node_names.fresh(new.name)
             new.origins = (new.name,)

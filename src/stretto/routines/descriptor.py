@@ -51,6 +51,10 @@ class Restriction:
             raise OptionError(f"routines must be a list of strings such as ['cpu/naive@3..7'], not {texts!r}")
         self._patterns = [_Pattern(text) for text in texts]
 
+    @property
+    def variants(self) -> set[str]:
+        return {pattern.parts["aux"] for pattern in self._patterns if "aux" in pattern.parts}
+
     def validate(self, layer_count: int, known_aux: Collection[str]) -> None:
         """Refuse patterns that name a layer or a variant that does not exist."""
         variants = sorted(aux for aux in set(known_aux) if aux)

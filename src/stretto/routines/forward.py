@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from stretto.codegen.control import arguments, when
+from stretto.codegen.control import arguments, call, finish, when
 from stretto.codegen.cpu import LINE, Cpu
 from stretto.codegen.function import Function
-from stretto.codegen.memory import Array, Pointer
+from stretto.codegen.memory import Array, Pointer, stack
 from stretto.codegen.values import Index, Val, as_value, maximum, minimum, where
 from stretto.graph import Dim, Value, View, dims
 from stretto.runtime.abi import Context
@@ -110,6 +112,14 @@ class Kernel:
         with when(left.differs(key)):
             yield
 
+    def word(self, item: Value | Buffer | np.ndarray | Dim) -> Index:
+        """The address of a tensor, a temporary or a constant, or else a size."""
+        if isinstance(item, Value):
+            return (self.write if item in self.forward.writes else self.read)(item).data.word()
+        if isinstance(item, Buffer | np.ndarray):
+            return (self.pointer(item) if isinstance(item, Buffer) else self.constant(item)).word()
+        return self.size(item if isinstance(item, dims.Expr) else operator.index(item))
+
     def _array(self, value: Value, place: Place, view: View | None) -> Array:
         view = view or place.view
         data = self.pointer(place.buffer, np.dtype(value.dtype).name, view.offset)
@@ -136,6 +146,8 @@ class Forward:
     reads: Mapping[Value, Place]
     writes: Mapping[Value, Place]
     stages: list[Stage] = field(default_factory=list)
+    held: list[object] = field(default_factory=list)
+    """Objects of this process whose addresses the stages use."""
 
     def add(
         self,
@@ -144,23 +156,47 @@ class Forward:
         tasks: Dim = 1,
         timer: Timer | None = None,
         failure: str = "",
+        *,
+        obj: Any = None,
+        arguments: Sequence[Value | Buffer | np.ndarray | Dim] | None = None,
     ) -> None:
-        """Add a kernel, or a Python function ``(task, context)`` that uses tensors as ``context[value]``."""
+        """Add a kernel, a Python function ``(task, context)`` that uses tensors as ``context[value]``, or a C function.
+
+        That is a ``ctypes`` pointer to ``int function(void *obj, int task, const void *arguments)``. Each argument
+        takes 64 bits. By default they are the tensors read, and then those written.
+        """
+        if isinstance(function, ctypes._CFuncPtr):
+            function = self._caller(function, obj, [*self.reads, *self.writes] if arguments is None else arguments)
+        elif obj is not None or arguments is not None:
+            raise TypeError("only a C function takes obj and arguments")
         self.stages.append(Stage(name, function, tasks, timer, failure))
 
     def clear(self) -> None:
         self.stages.clear()
 
     @contextmanager
-    def kernel(self, name: str, tasks: Dim = 1, failure: str = "") -> Iterator[Kernel]:
+    def kernel(self, name: str, tasks: Dim = 1, failure: str = "", timer: Timer | None = None) -> Iterator[Kernel]:
         """Write a kernel and add it."""
         with Kernel(self).writing() as kernel:
             yield kernel
-        self.add(name, kernel, tasks, failure=failure)
+        self.add(name, kernel, tasks, timer, failure)
 
     def temporary(self, count: Dim, dtype: str = "float32") -> Buffer:
         """Room that all threads share from one of these stages to the next."""
         return Buffer(count * np.dtype(dtype).itemsize)
+
+    def _caller(self, function: Any, obj: Any, given: Sequence[Any]) -> Kernel:
+        """The addresses are data, so the machine code is the same in every process."""
+        if not function:
+            raise ValueError("the C function is a null pointer")
+        self.held += function, obj
+        addresses = np.array([ctypes.cast(item, ctypes.c_void_p).value or 0 for item in (function, obj)], np.int64)
+        with Kernel(self).writing() as kernel:
+            table, words = kernel.constant(addresses), stack(len(given), "int64")
+            for index, item in enumerate(given):
+                words[index] = kernel.word(item)
+            finish(call(table[0], table[1], kernel.task, words.word()).to("int32").to("int64"))
+        return kernel
 
 
 def compute_size(size: Dim, symbols: Sequence[str], table: Pointer) -> Index:

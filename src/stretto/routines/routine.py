@@ -10,6 +10,7 @@ import numpy as np
 
 from stretto.codegen.cpu import Cpu
 from stretto.graph import Dim, Node, Value, dims
+from stretto.plugins import Plugin
 from stretto.routines.descriptor import Descriptor, Schema
 from stretto.routines.forward import Forward
 from stretto.routines.layout import FIRST, LAST, byte_count, canonical, is_plain
@@ -57,7 +58,7 @@ class Routine:
     """One way to compute a layer, or several layers of which only the last one's results are kept.
 
     The life cycle is: constructor, ``params_recipe``, ``init``, ``compile``, any number of ``reset``, ``cleanup``.
-    Most instances only serve to compare candidates and end after ``init``. Each program compiles a copy of its own.
+    Most instances only serve to compare candidates and are never compiled. Each program has one of its own.
     """
 
     name: ClassVar[str] = ""
@@ -73,6 +74,9 @@ class Routine:
     """Whether it copes with an empty input beside results that are not empty. With empty results it is skipped."""
     runs_in_python: ClassVar[bool] = False
     """Whether it takes any value, sized or not. Such a routine has no rivals, and is never timed alone."""
+    applies_epilogue: ClassVar[bool] = False
+    """Whether a plug-in's routine applies the last layer's epilogue. If not, a stage that does follows its own."""
+    plugin: Plugin | None = None
 
     def __init__(self, layers: Sequence[Node], machine: Machine) -> None:
         self.layers, self.layer, self.machine, self.cpu = tuple(layers), layers[-1], machine, machine.cpu
@@ -100,7 +104,10 @@ class Routine:
         return {}
 
     def init(self, params: Params) -> None:
-        """Adopt the parameters and declare ``reads`` and ``writes``. This is called often, so it packs nothing."""
+        """Adopt the parameters and declare ``reads`` and ``writes``. This is called often, so it packs nothing.
+
+        A plug-in that declares nothing reads and writes all tensors in its ``layout`` parameter, or channels first.
+        """
         self.params = params
 
     def compile(self, forward: Forward) -> None:
@@ -114,7 +121,11 @@ class Routine:
 
     @property
     def depends_on_data(self) -> bool:
-        return type(self).data_key is not Routine.data_key
+        return self.overrides("data_key")
+
+    @classmethod
+    def overrides(cls, *methods: str) -> bool:
+        return any(getattr(cls, name) is not getattr(Routine, name) for name in methods)
 
     @classmethod
     def is_narrow(cls) -> bool:
@@ -136,7 +147,7 @@ class Routine:
         """Forget what was kept from earlier runs."""
 
     def cleanup(self) -> None:
-        """Release what ``compile`` acquired, even if it failed. This is called once the program is no longer used."""
+        """Release what ``init`` and ``compile`` acquired, even if they failed, once no program uses it."""
 
     def operations(self) -> int:
         """Floating-point operations that the layers take by their definition, at typical sizes."""
@@ -182,6 +193,7 @@ RoutineType = TypeVar("RoutineType", bound=type[Routine])
 
 
 def register(routine: RoutineType) -> RoutineType:
+    """For Stretto's own, which the tests vouch for. Others go through ``stretto.register``."""
     ROUTINES.append(routine)
     return routine
 

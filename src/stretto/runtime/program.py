@@ -74,6 +74,10 @@ class Program:
     output_shapes: list[list[int] | None]
     resets: list[Callable[[], None]] = field(default_factory=list)
     """Each clears what a routine keeps from run to run."""
+    held: list[object] = field(default_factory=list)
+    """Objects of this process that its stages depend on, such as C functions."""
+    plugins: dict[str, str | None] = field(default_factory=dict)
+    """The digest of each plug-in that had a say in it, or None for one that was missing."""
     live_bytes: list[int] = field(default_factory=list)
     """At typical sizes, how much of the arena each step has in use. The slots then take ``arena_bytes``."""
     arena_bytes: int = 0
@@ -86,4 +90,5 @@ class Program:
 
     @property
     def is_native(self) -> bool:
-        return not self.resets and all(isinstance(stage.function, int) and stage.timer is None for stage in self.stages)
+        is_code = all(isinstance(stage.function, int) and stage.timer is None for stage in self.stages)
+        return is_code and not (self.resets or self.held)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stretto import plugins
 from stretto.runtime import cache
 from stretto.runtime.program import Program, Stage
 from stretto.signature import TensorInfo
@@ -34,6 +35,8 @@ def fetch_program(key: str) -> tuple[Program, Any] | None:
     if not (entry := cache.fetch(key)):
         return None
     (header, notes), payload = entry
+    if plugins.digests(header["plugins"]) != header["plugins"]:
+        return None
     weights, *rest = np.split(payload, [*itertools.accumulate(header["weights"])][:-1])
     defaults = zip(header["defaults"], rest[header["code"] :])
     header |= {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -19,6 +18,7 @@ from stretto.codegen.memory import Pointer
 from stretto.graph import Dim, Expr, Guard, Value, dims
 from stretto.graph.core import symbols_in
 from stretto.graph.lifetimes import Lifetime, assign_slots
+from stretto.routines import hosting
 from stretto.routines.cpu.movement import Adapter
 from stretto.routines.forward import Buffer, Forward, Kernel, Place, compute_size
 from stretto.routines.layout import is_plain, nesting
@@ -44,15 +44,25 @@ def assemble(
     """
     sources = symbols_in([value for value, _ in inputs]) if symbols is None else symbols
     assembler = _Assembler(Placement(steps, inputs, outputs), machine, list(sources), for_export)
-    steps = [*map(copy.copy, steps)]
-    with ExitStack() as acquired:
-        for number, step in enumerate(steps):
-            if type(step).cleanup is not Routine.cleanup:
-                acquired.callback(step.cleanup)
-            assembler.add(number, step, assembler.placement.of(step.writes))
-        cleanups = acquired.pop_all()
+    with ExitStack() as ending:
+        steps = [hosting.for_program(step, ending) for step in steps]
+        program = _program(assembler, steps, inputs, outputs, guards, sources)
+        weakref.finalize(program, ending.pop_all().close)
+    return program
+
+
+def _program(
+    assembler: _Assembler,
+    steps: Sequence[Routine],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    guards: Sequence[Guard],
+    sources: Mapping[str, tuple[int, int] | None],
+) -> Program:
+    for number, step in enumerate(steps):
+        assembler.add(number, step, assembler.placement.of(step.writes))
     for (value, layout), place in assembler.placement.copied:
-        assembler.add(len(steps) - 1, Adapter(value, layout, layout, machine), {value: place})
+        assembler.add(len(steps) - 1, Adapter(value, layout, layout, assembler.machine), {value: place})
     weights, slots, usage = assembler.allocate()
     stages, index = assembler.stages(), assembler.index
     guards = [*dict.fromkeys([*guards, *assembler.guards])]
@@ -61,7 +71,7 @@ def assemble(
         stored = ((value, nesting(len(value.shape or ()), layout)) for value, layout in tensors)
         return [[index(value.dims[axis]) for axis in axes] if is_plain(value) else None for value, axes in stored]
 
-    program = Program(
+    return Program(
         inputs=[info_of(value) for value, _ in inputs],
         outputs=[info_of(value) for value, _ in outputs],
         defaults={},
@@ -77,12 +87,11 @@ def assemble(
         size_code=assembler.size_code(),  # After the last use of `index`, and before the tables are listed.
         numbers=assembler.known_numbers(),
         code=list(assembler.code),
-        resets=[step.reset for step in steps if type(step).reset is not Routine.reset],
+        resets=[step.reset for step in steps if step.overrides("reset")],
+        held=assembler.held,
         live_bytes=usage.sum(0)[: len(steps)].tolist(),
         arena_bytes=int(usage.max(1, initial=0).sum()),
     )
-    weakref.finalize(program, cleanups.close)
-    return program
 
 
 def occupancy(reads: Iterable[Value], writes: Iterable[Value]) -> tuple[Dim, list[Guard]]:
@@ -109,6 +118,7 @@ class _Assembler:
         self.code: dict[bytes, int] = {}
         self.scratch: dict[Dim, None] = {}
         self.guards: list[Guard] = []
+        self.held: list[object] = []
         self._compiled: list[tuple[int, Routine, Forward]] = []
         self._spans: dict[Buffer, tuple[int, int]] = {}
         self._replaces: dict[Buffer, list[Buffer]] = {}
@@ -125,6 +135,9 @@ class _Assembler:
             len(self._compiled),
         )
         step.compile(forward)
+        if step.plugin:
+            hosting.add_epilogue(step, forward)
+            self.held += [*forward.held, *[step] * step.overrides("reset", "cleanup")]
         self._compiled.append((number, step, forward))
         buffers = [place.buffer for place in (*forward.reads.values(), *writes.values())]
         for stage in forward.stages:

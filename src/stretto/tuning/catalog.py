@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import stretto.routines.control
 import stretto.routines.cpu  # noqa: F401 (registers its routines)
+from stretto import plugins
+from stretto.errors import OptionError
 from stretto.graph import Graph, Node, Value
 from stretto.ops.registry import FUSED
 from stretto.routines.descriptor import Restriction
 from stretto.routines.layout import is_plain
 from stretto.routines.naive import Naive
 from stretto.routines.routine import ROUTINES, Machine, Params, Recipe, Refusal, Routine
+from stretto.tuning.screening import Check, Screen, built_in_names, check_recipe
 
 SERIAL = "serial"
 """A parameter that any small step has: 1 keeps it on the calling thread."""
@@ -28,8 +31,12 @@ class Offer:
     machine: Machine
     recipe: Recipe
     starts: tuple[Params, ...] = ()
+    screen: Screen | None = None
+    """For a plug-in's routine."""
 
     def make(self, params: Params) -> Routine | None:
+        if self.screen:
+            return self.screen.make(self.routine, self.layers, self.machine, params)
         routine = self.routine(self.layers, self.machine)
         try:
             routine.init(params)
@@ -42,17 +49,33 @@ class Offer:
 
 
 class Catalog:
-    """``offers[layer]`` lists the offers that end in that layer. NumPy steps in where none does, or if asked."""
+    """``offers[layer]`` lists the offers that end in that layer. NumPy steps in where none does, or if asked.
 
-    def __init__(self, graph: Graph, machine: Machine, routines: Sequence[str] = ()) -> None:
+    Of plug-ins' routines, it has the ``offered`` ones and those that ``routines`` names, where they pass the ``check``.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        machine: Machine,
+        routines: Sequence[str] = (),
+        offered: Sequence[plugins.Plugin] = (),
+        check: Check | None = None,
+    ) -> None:
         self.graph, self.machine, self.routines = graph, machine, routines
         self.numbers = {layer: number for number, layer in enumerate(graph.nodes)}
         self._restriction = Restriction(routines)
-        self._restriction.validate(len(graph.nodes), [routine.name for routine in ROUTINES] + ["adapt"])
+        named = self._restriction.variants.difference(built_in_names())
+        known = plugins.routines() if named else []
+        self._restriction.validate(len(graph.nodes), [*built_in_names(), *(plugin.name for plugin in known)])
+        self.screen = Screen([*offered, *(plugin for plugin in known if plugin.name in named)], check)
         readers, outputs = graph.consumers().items(), set(graph.outputs)
         self._only_reader = {value: nodes[0] for value, nodes in readers if len(nodes) == 1 and value not in outputs}
         self._restricted: set[Node] = set()
-        self.offers = {layer: self._permitted(layer) for layer in graph.nodes}
+        try:
+            self.offers = {layer: self._permitted(layer) for layer in graph.nodes}
+        except OptionError as error:
+            raise OptionError("; ".join([str(error), *self.screen.notices()])) from None
 
     def is_restricted(self, layer: Node) -> bool:
         return layer in self._restricted
@@ -76,33 +99,37 @@ class Catalog:
             for (offer, routine), is_allowed in zip(made, allowed)
             if is_allowed and self._restricted.isdisjoint(offer.layers[:-1])
         ] or made[-1:]
-        if any(offer.routine is not Naive and len(offer.layers) == 1 for offer, _ in kept):
+        if any(offer.routine is not Naive and not offer.screen and len(offer.layers) == 1 for offer, _ in kept):
             kept = [(offer, routine) for offer, routine in kept if offer.routine is not Naive]
         starts: dict[Offer, list[Params]] = {}
         for offer, routine in kept:
             starts.setdefault(offer, []).append(routine.params)
-        return [Offer(o.routine, o.layers, o.machine, o.recipe, tuple(params)) for o, params in starts.items()]
+        return [replace(offer, starts=tuple(params)) for offer, params in starts.items()]
 
     def _native(self, last: Node) -> Iterator[Offer]:
-        for routine in ROUTINES:
+        for routine in (*ROUTINES, *self.screen.plugins):
             is_asked_for = routine.is_narrow() and self._restriction.names_type(self.numbers[last], routine.narrow_type)
             if routine.is_narrow() and not (self.machine.is_lossy or is_asked_for):
                 continue
             if last.op in routine.ops and (routine.runs_in_python or _can_be_native(last)):
-                for layers in routine.covers(last, self._only_reader):
-                    is_usable = routine.runs_in_python or all(map(_can_be_native, layers))
-                    if is_usable and (offer := self._offer(routine, tuple(layers))):
-                        yield offer
+                with self.screen.watching(routine, last):
+                    for layers in routine.covers(last, self._only_reader):
+                        is_usable = routine.runs_in_python or all(map(_can_be_native, layers))
+                        if is_usable and (offer := self._offer(routine, tuple(layers))):
+                            yield offer
 
     def _offer(self, routine: type[Routine], layers: tuple[Node, ...]) -> Offer | None:
         if (recipe := routine(layers, self.machine).params_recipe()) is None:
             return None
+        if screen := self.screen if routine in self.screen.plugins else None:
+            check_recipe(recipe)
         first = {name: values[0] for name, values in recipe.items()}
         starts = [first | {"layout": layout} for layout in recipe["layout"]] if "layout" in recipe else [first]
-        guesses = [made.busy_seconds() for made in Offer(routine, layers, self.machine, recipe, (*starts,)).defaults()]
+        offer = Offer(routine, layers, self.machine, recipe, tuple(starts), screen)
+        guesses = [made.busy_seconds() for made in offer.defaults()]
         if self.machine.threads > 1 and not routine.runs_in_python and 0 < max(guesses, default=0) < SMALL_SECONDS:
-            recipe, starts = recipe | {SERIAL: (0, 1)}, [start | {SERIAL: 0} for start in starts]
-        return Offer(routine, layers, self.machine, recipe, tuple(starts))
+            return replace(offer, recipe=recipe | {SERIAL: (0, 1)}, starts=(*(s | {SERIAL: 0} for s in starts),))
+        return offer
 
 
 def _can_be_native(layer: Node) -> bool:

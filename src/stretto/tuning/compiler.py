@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stretto import plugins
 from stretto.codegen.cpu import Cpu, host
 from stretto.errors import ModelError, PlanError
 from stretto.graph import Graph
 from stretto.graph.fingerprint import fingerprint
 from stretto.ops.bodies import bodies_of
 from stretto.ops.control import flow_of
+from stretto.ops.custom import CUSTOM
 from stretto.ops.unifier import Unifier
 from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan, Step, decode_scales, encode_scales
@@ -43,6 +45,7 @@ from stretto.tuning.preparation import (
     prepare_for,
 )
 from stretto.tuning.recall import recalled
+from stretto.tuning.screening import vouched_for
 from stretto.tuning.selection import describe, estimated, select
 from stretto.variables import VARIABLES_KEY
 
@@ -109,7 +112,7 @@ def specialize(
     """A program for inputs that the general one does not take, with as much of the plan as applies."""
     source = observed(source, inputs, inherited) if IS_BODY in source.attrs else source
     sample = Sample.of(source, inputs, inherited)
-    tuned = plan if plan and plan.time is not None else None
+    tuned = replace(plan, plugins={}) if plan and plan.time is not None else None  # None was checked on such inputs.
     program, applied, _ = _compile(prepare_for(source, sample, is_exact), sample.sizes, _unnumbered(options), tuned)
     program.plan = applied
     return program
@@ -141,8 +144,9 @@ def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
         described.append(replace(describe(catalog, step), bodies={r: b.plan for r, b in bodies.items() if b.plan}))
     used = {noise.layer.input(0).name for step in steps for noise in step.noises()}
     scales = encode_scales({name: array for name, array in machine.scales.items() if name in used})
-    pinned = catalog.graph.attrs[PINNED]
-    return Plan(tuple(described), machine.cpu.name, machine.threads, dict(machine.sizes), pinned, scales=scales)
+    marks = catalog.graph.attrs.get(CUSTOM, {}) | {step.name: step.plugin.mark for step in steps if step.plugin}
+    plan = Plan(tuple(described), machine.cpu.name, machine.threads, dict(machine.sizes), catalog.graph.attrs[PINNED])
+    return replace(plan, scales=scales, plugins=marks)
 
 
 def _compile_general(source: Graph, options: Options, plan: Plan | None, inherited: Mapping[str, int]) -> Compiled:
@@ -157,18 +161,18 @@ def _compile(
 ) -> Compiled:
     """With a ``target``, the program is for export."""
     is_lossy, scales = (plan.tolerance is not None, decode_scales(plan.scales)) if plan else (False, {})
-    catalog = Catalog(
-        graph, Machine(target or host(options.isa), options.thread_count, sizes, is_lossy, scales), options.routines
-    )
+    machine = Machine(target or host(options.isa), options.thread_count, sizes, is_lossy, scales)
+    offered, unusable = vouched_for(plan, machine.cpu.isa) if plan else ([], [])
+    catalog = Catalog(graph, machine, options.routines, offered)
     steps = (follow(catalog, plan) if plan else select(catalog, lambda layer: estimated(catalog, layer))).steps
     if target:
         _refuse_python(steps)
-    notices = _compile_bodies(catalog, steps, options, plan)
+    notices = [*unusable, *catalog.screen.notices(), *_compile_bodies(catalog, steps, options, plan)]
     applied = blank_plan(catalog, steps)
     if plan:
         wanted = {_choice(step): step for step in plan.steps}
         lost = sum(bool(step.numbers) and _choice(step) not in wanted for step in applied.steps)
-        if lost and not options.routines:
+        if lost and not (options.routines or unusable):
             origin = "" if plan.processor == applied.processor else f", as it was tuned for {plan.processor}"
             notices.append(f"{lost} of {len(steps)} steps use defaults instead of the plan{origin}; tune again")
         if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):
@@ -176,7 +180,13 @@ def _compile(
             applied = replace(plan, steps=tuple(kept))
         applied = replace(applied, fingerprint=plan.fingerprint, tolerance=plan.tolerance, metric=plan.metric)
     is_whole = not (IS_BODY in graph.attrs or graph.attrs[PINNED] or any(step.runs_in_python for step in steps))
-    return Compiled(build(catalog, steps, not is_whole, bool(target)), applied, notices)  # `load` keeps a whole one.
+    program = build(catalog, steps, not is_whole, bool(target))  # `load` keeps a whole one.
+    on_offer = (plugin.name for plugin in catalog.screen.plugins.values())
+    program.plugins = plugins.digests([*on_offer, *applied.plugins, *(plan.plugins if plan else ())])
+    if target and not program.is_native:
+        names = ", ".join(sorted({step.name for step in steps if step.plugin}))
+        raise PlanError(f"a plug-in's routine ({names}) needs this process, so the plan cannot be exported")
+    return Compiled(program, applied, notices)
 
 
 def _refuse_python(steps: Sequence[Routine]) -> None:

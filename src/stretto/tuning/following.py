@@ -31,7 +31,8 @@ class _Follower:
         self.rounding = {value: step for step in plan.steps for value in step.noises}
         # Recipes differ with the thread count, but their values are right for any.
         machine = replace(catalog.machine, threads=plan.threads)
-        self.as_tuned = catalog if machine == catalog.machine else Catalog(catalog.graph, machine)
+        offered = [*catalog.screen.plugins.values()]
+        self.as_tuned = catalog if machine == catalog.machine else Catalog(catalog.graph, machine, (), offered)
 
     def candidates(self, layer: Node) -> list[Priced]:
         catalog, wish = self.catalog, self.wishes.get(tuple(value.name for value in layer.outputs))
@@ -54,13 +55,15 @@ class _Follower:
         return None
 
     def _rounds_alike(self, routine: Routine, wish: Step) -> bool:
+        if routine.plugin:  # No other parameters have been checked.
+            return all(wish.params.get(name, 0) == value for name, value in routine.params.items())
         if routine.is_narrow() and self.plan.processor == routine.cpu.name:
             return routine.params.get("depth") == wish.params.get("depth")
         return self._is_within_plan(routine)
 
     def _stand_ins(self, layer: Node, wish: Step | None) -> Iterator[Routine]:
         for offer in self.catalog.offers[layer]:
-            if offer.routine.is_narrow() and self._narrow_layers(offer.layers):
+            if offer.routine.is_narrow() and not offer.screen and self._narrow_layers(offer.layers):
                 made = [*([_nearest(offer, offer, wish)] if wish else []), *offer.defaults()]
                 yield from [routine for routine in made if routine and self._is_within_plan(routine)][:1]
 

@@ -10,6 +10,7 @@ from dataclasses import astuple, replace
 from functools import cache as cached
 from typing import Any, Self
 
+from stretto import plugins
 from stretto.errors import OptionError, PlanError, PlanWarning
 from stretto.graph import Node
 from stretto.graph.fingerprint import fingerprint
@@ -27,6 +28,7 @@ from stretto.tuning.contender import Contender, Expected, time_in_turns
 from stretto.tuning.preparation import IS_BODY, Sample
 from stretto.tuning.profiler import Profiler
 from stretto.tuning.rehearsal import rehearse, rehearsed_costs
+from stretto.tuning.screening import Fault
 from stretto.tuning.search import greedy
 from stretto.tuning.selection import Priced, Selection, estimated, has_own, identity, select
 from stretto.tuning.ties import reference_of, tie_error
@@ -34,12 +36,15 @@ from stretto.tuning.ties import reference_of, tie_error
 MARGIN = 3  # Leaves room for inputs that the check did not see.
 CHECKED_SAMPLES = 2
 
-# If a plan is not accurate enough, the routines that round differently go, the least proven first,
-# and at last all but the plainest.
+# If a plan is not accurate enough, it is tried without plug-ins. Then the routines that round differently go, the least
+# proven first, and at last all but the plainest.
 BACK_OFF: Sequence[Callable[[Routine], bool]] = (
+    lambda routine: not routine.plugin,
     lambda routine: routine.level != "faster" or routine.estimate() is not None,
     lambda routine: routine.level != "faster",
-    lambda routine: routine.level != "faster" and len(routine.layers) == 1 and not routine.depends_on_data,
+    lambda routine: (
+        routine.level != "faster" and len(routine.layers) == 1 and not (routine.depends_on_data or routine.plugin)
+    ),
 )
 
 
@@ -94,6 +99,8 @@ class Optimizer:
         time_in_turns([*dict.fromkeys([default, *rivals])], profiler.groups, deadline)
         # Tuned bodies have each beaten their defaults already.
         winner = min(rivals, key=lambda rival: (rival is default is not start, rival.time))
+        for notice in (*plugins.discover(), *catalog.screen.notices()):
+            warnings.warn(notice, PlanWarning, 3)
         if not is_forced:
             self._warn_if_inexact((default if is_lossy else winner).error, ties)
         if is_lossy and winner is default:
@@ -149,7 +156,12 @@ class Optimizer:
                 break
         # An ill-conditioned model is inexact under any plan, and then only a clearly worse one is refused.
         limit = max(allowed, 2 * min(rival.error for rival in rivals))
-        return [rival for rival in rivals if rival.error <= limit]
+        accurate = [rival for rival in rivals if rival.error <= limit]
+        if not any(step.plugin for rival in accurate for step in rival.selection.steps):
+            for step in (step for rival in rivals for step in rival.selection.steps if step.plugin):
+                fault = Fault("is right alone, but the whole plan passes only without plug-ins")
+                self.profiler.catalog.screen.note(type(step), step.layer, step.params, fault)
+        return accurate
 
     def _contenders(self, default: Contender, mark: str, deadline: float) -> Iterator[Contender]:
         """The fastest plan, then ever more cautious ones."""
@@ -162,7 +174,7 @@ class Optimizer:
 
         best = profiler.costs.select(catalog)
         sizes = [group[0].sizes for group in profiler.groups]
-        key = cache.key_of("rehearsal", mark, profiler.machine, sizes, profiler.options.routines)
+        key = cache.key_of("rehearsal", mark, profiler.machine, sizes, profiler.options.routines, plugins.routines())
         if profiler.timings and (entry := cache.fetch(key)):
             best = follow(catalog, Plan.from_json(entry[0]))
         elif profiler.timings and time.monotonic() < deadline:
@@ -177,7 +189,8 @@ class Optimizer:
             def candidates(layer: Node) -> list[Priced]:
                 priced = profiler.candidates(layer)
                 admitted = [entry for entry in priced if admits(entry[0])]
-                return admitted if has_own(admitted) else priced
+                built_in = [entry for entry in priced if not entry[0].plugin]
+                return next(filter(has_own, (admitted, built_in)), None) or estimated(catalog, layer)
 
             if not all(map(admits, best.steps)):
                 best = select(catalog, candidates, profiler.adapter_time)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stretto import system
+from stretto import plugins, system
 from stretto.codegen.cpu import host
 from stretto.errors import InputError
 from stretto.formats.samples import load_samples
@@ -20,6 +20,7 @@ from stretto.passes.runnable import runnable
 from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine
 from stretto.runtime import cache
 from stretto.tuning.catalog import Catalog, Offer
+from stretto.tuning.examination import examine
 from stretto.tuning.preparation import IS_BODY, Sample, broken_guards, prepare, prepare_for
 from stretto.tuning.selection import Costs, Priced, estimated, has_own
 from stretto.tuning.trial import Bench, Trace, Trial, race
@@ -62,7 +63,7 @@ class Profiler:
         """The samples of the sizes at which candidates are timed, the middle size first."""
         is_lossy = self.options.is_lossy and len(self.samples) > 1
         self.machine = Machine(host(self.options.isa), self.options.thread_count, self.groups[0][0].sizes, is_lossy)
-        self.catalog = Catalog(self.graph, self.machine, self.options.routines)
+        self.catalog = Catalog(self.graph, self.machine, self.options.routines, plugins.routines(), self._examine)
         self.timings: dict[Node, list[Priced]] = {}
         """Every candidate that was timed, by the last layer that it computes."""
         self._adapters: dict[Hashable, float] = {}
@@ -131,6 +132,9 @@ class Profiler:
         totals = [self._weight_bytes // share for share in (1, 2, 4)]
         return cpu, self.machine.threads, *((total > cpu.l2 // 2, cpu.outgrows_caches(total)) for total in totals)
 
+    def _examine(self, routine: Routine) -> None:
+        examine(routine, self.graph, self._traces)
+
     def _is_late(self) -> bool:
         return time.monotonic() >= self._deadline
 
@@ -140,8 +144,9 @@ class Profiler:
     def _remembered(self, key: str, measure: Callable[[], Any]) -> Any:
         if entry := cache.fetch(key):
             return entry[0]
+        faults = self.catalog.screen.fault_count
         result = None if self._is_late() else measure()
-        if not self._is_late():
+        if not self._is_late() and faults == self.catalog.screen.fault_count:  # A fault is to be reported each time.
             cache.store(key, result)
         return result
 
@@ -175,10 +180,10 @@ class Profiler:
         """The offer, parameters and seconds of every candidate tried for one layer."""
         entries = [(offer, routine) for offer in offers for routine in offer.defaults()]
         guesses: dict[Hashable, float] = {}
-        for _, routine in sorted(entries, key=lambda entry: entry[1].busy_seconds()):
+        for routine in sorted((r for _, r in entries if not r.plugin), key=lambda routine: routine.busy_seconds()):
             guesses.setdefault(_rivalry(routine), routine.busy_seconds())
-        entries = [entry for entry in entries if entry[1].busy_seconds() <= HOPELESS * guesses[_rivalry(entry[1])]]
-        offer_of = {routine: offer for offer, routine in entries}
+        # A plug-in's guesses are not relied on, neither against it nor against its rivals.
+        offer_of = {r: offer for offer, r in entries if r.plugin or r.busy_seconds() <= HOPELESS * guesses[_rivalry(r)]}
         owners = {trial: offer_of[trial.routine] for trial in self._bench.trials(offer_of, self._is_late)}
         if not owners:
             return []
@@ -194,7 +199,7 @@ class Profiler:
             if anchors:  # Narrow chains are many, and slow to compile.
                 is_alone = len(offer.layers) == 1
                 rival = min(rival, anchor_times[0]) if is_alone else rival * (offer.routine in refined)
-            if refine and first_times[trial] <= PROMISING * rival:
+            if offer.screen or (refine and first_times[trial] <= PROMISING * rival):
                 # What suited a routine on the last layer alone will suit it on a longer run.
                 if len(offer.layers) > 1 and (earlier := refined.get(offer.routine)):
                     recipe = {name: [v for v in values if v == earlier.get(name)] for name, values in recipe.items()}
@@ -235,7 +240,7 @@ class Profiler:
         except Refusal:
             return None
         layers = [*map(self._layer_key, offer.layers)]
-        return repr((offer.routine.__module__, offer.routine.__qualname__, offer.recipe, offer.starts, layers, data))
+        return repr((routine.plugin or offer.routine, offer.recipe, offer.starts, layers, data))
 
     def _layer_key(self, layer: Node) -> tuple:
         values = (*layer.inputs, *layer.extras, *layer.outputs)

@@ -25,8 +25,6 @@ IN_PYTHON = -1
 
 def recalled(catalog: Catalog, steps: Sequence[Routine], assemble: Callable[[], Program]) -> Program:
     """The program that ``assemble`` makes of these steps, from the cache if it is there."""
-    if not all(type(step).__module__.startswith("stretto.") for step in steps):  # The key covers no other code.
-        return assemble()
     key = _key(catalog, steps)
     if entry := fetch_program(key):
         return _completed(*entry, catalog, [*map(copy, steps)])
@@ -53,7 +51,7 @@ def _completed(program: Program, bindings: list[list[Any]], catalog: Catalog, st
         inputs=[*map(info_of, catalog.graph.inputs)],
         outputs=[*map(info_of, catalog.graph.outputs)],
         stages=[*map(complete, program.stages, bindings)],
-        resets=[step.reset for step in steps if type(step).reset is not Routine.reset],
+        resets=[step.reset for step in steps if step.overrides("reset")],
     )
 
 
@@ -89,6 +87,8 @@ def _key(catalog: Catalog, steps: Sequence[Routine]) -> str:
         (node.op, node.name, node.inputs, node.extras, node.outputs, node.epilogue, node in in_python or node.attrs)
         for node in graph.nodes
     ]
-    choices = [(type(step), len(step.layers), dict(step.params), step.reads, step.writes) for step in steps]
+    choices = [
+        (step.plugin or type(step), len(step.layers), dict(step.params), step.reads, step.writes) for step in steps
+    ]
     parts = values, layers, choices, graph.inputs, graph.outputs, graph.symbols, graph.guards, catalog.machine.scales
     return cache.key_of("native part", catalog.machine, named(parts))

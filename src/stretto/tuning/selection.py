@@ -56,13 +56,16 @@ def has_own(priced: Iterable[Priced]) -> bool:
 
 
 def estimated(catalog: Catalog, layer: Node) -> list[Priced]:
-    """Each offer's first guess at its estimated cost. Those without one count only if nothing else is allowed."""
+    """Each offer's first guess at its estimated cost. Those without one, and plug-ins, count only if nothing else is
+    allowed."""
     routines = [routine for offer in catalog.offers[layer] for routine in offer.defaults()]
-    priced = [(routine, cost) for routine in routines if (cost := routine.estimate()) is not None]
+    priced = [
+        (routine, cost) for routine in routines if not routine.plugin and (cost := routine.estimate()) is not None
+    ]
     if has_own(priced):
         return priced
     priced = [(routine, routine.busy_seconds()) for routine in routines]
-    wide = [entry for entry in priced if not entry[0].is_narrow()]
+    wide = [entry for entry in priced if not (entry[0].is_narrow() or entry[0].plugin)]
     return wide if has_own(wide) else priced
 
 
