@@ -105,6 +105,12 @@ def test_each_output_has_the_whole_budget_to_keep():
     assert [step.narrow_type for step in model.plan.steps if step.values == ("small",)] == [None]
 
 
+def test_a_forced_type_serves_layers_that_follow_each_other():
+    text = f"(float[n, {DEPTH}] x) => (float[n, 32] y) {{ h = MatMul (x, w) r = Relu (h) y = MatMul (r, v) }}"
+    model = stretto.tune(parse(text, w=WEIGHTS, v=WEIGHTS[:32]), feeds(8), tolerance=0.1, routines=["cpu:qint8"])
+    assert [step.narrow_type for step in model.plan.steps] == ["qint8", "qint8"] and 0 < model.plan.error < 0.1
+
+
 def test_a_forced_type_that_cannot_keep_the_tolerance_is_reported():
     with pytest.raises(stretto.OptionError, match="routines cpu:qint8 keeps the tolerance"):
         tune(LINEAR, feeds(), 1e-3, "qint8")

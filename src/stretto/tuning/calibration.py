@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from stretto.routines.layout import FIRST, canonical
 from stretto.routines.routine import Noise, Routine
 from stretto.runtime.executable import Executable, Frame
 from stretto.tuning.assembly import assemble
+from stretto.tuning.catalog import Catalog
 from stretto.tuning.contender import judged
 from stretto.tuning.preparation import Sample
 from stretto.tuning.profiler import Profiler, role_of
@@ -70,8 +72,11 @@ class Sensitivity:
         if not probes:
             return
 
+        unrestricted = Catalog(catalog.graph, replace(catalog.machine, is_lossy=False)) if catalog.routines else catalog
+
         def candidates(layer: Node) -> list[Priced]:
             wide = _alone(entry for entry in profiler.candidates(layer) if not entry[0].is_narrow())
+            wide = wide or _alone(estimated(unrestricted, layer))
             alike = [entry for entry in wide if layer in probes and role_of(entry[0]) == role_of(probes[layer][0])]
             return alike or wide
 
