@@ -24,7 +24,7 @@ from stretto.codegen.features import (
 )
 from stretto.codegen.function import WORD, current
 from stretto.codegen.memory import VOID, Pointer, Variable, stack
-from stretto.codegen.values import I32, Val, intrinsic, where
+from stretto.codegen.values import I32, Val, fma, intrinsic, where
 
 # Denormals are flushed, rounding is to the nearest, and nothing traps.
 X86_FLOAT_MODE, ARM_FLOAT_MODE = 0x9FC0, 1 << 24
@@ -113,6 +113,13 @@ def _instruction(text: str, constraints: str, result: ir.Type, *operands: ir.Val
     """One that LLVM has no intrinsic for. llvmlite can assemble these only for the architecture that it runs on."""
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     return current().builder.asm(signature, text, constraints, operands, side_effect=True)
+
+
+def fma_in_place(a: Val, b: Val, total: Val) -> Val:
+    """``fma`` into the total's own register. LLVM would overwrite a factor, and then lack room to move the sum back."""
+    if current().cpu.isa != "avx2":
+        return fma(a, b, total)
+    return total.like(_instruction("vfmadd231ps $2, $1, $0", "=x,x,x,0", total.ir.type, a.ir, b.ir, total.ir))
 
 
 def times_power_of_two(x: Val, exponent: Val) -> Val:

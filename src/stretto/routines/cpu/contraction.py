@@ -12,8 +12,9 @@ from stretto.codegen.control import loop, tiles
 from stretto.codegen.cpu import Cpu
 from stretto.codegen.dots import FLOAT32, Arithmetic, carried, reads_lanes
 from stretto.codegen.function import current
+from stretto.codegen.hardware import fma_in_place
 from stretto.codegen.memory import Array, Pointer, Variable, stack
-from stretto.codegen.values import Index, Val, constant, fma, minimum
+from stretto.codegen.values import Index, Val, constant, minimum
 from stretto.graph import Dim
 from stretto.graph.dims import ceil_div, round_up
 from stretto.routines.cpu.halves import widened
@@ -34,7 +35,7 @@ class Tile:
 
     With ``fold`` 2 (``8x3f``) neighbouring lanes hold the even and the odd terms of one sum, so a register holds half
     as many columns: 24 columns fill three registers of 16 lanes, instead of leaving a quarter of two empty.
-    A ``paired`` tile (``6x3p``) takes two terms in one multiplication for some of its rows; see ``paired.py``.
+    A ``paired`` tile (``6x3p``) takes two terms in one multiplication for some of its rows or terms; see ``paired.py``.
     A ``square`` one (``8x6s``) is folded, and two of its rows share their registers; see ``squares.py``.
     """
 
@@ -76,7 +77,7 @@ class Tile:
             height = ceil_div(own_rows, 1 + self.square)
             for count, width in ((columns // self.width(cpu), self.width(cpu)), (1, columns % self.width(cpu))):
                 if height and (vectors := ceil_div(width * self.fold, cpu.lanes)):
-                    share = (2 / 3 if cpu.registers >= 32 else 0.8) if self.paired and cpu.has_adders else 1
+                    share = (2 / 3 if cpu.registers >= 32 else 0.87) if self.paired and cpu.has_adders else 1
                     step = max(share * height * vectors / 2, LATENCY * share) + share * 0.12 * (height + 1.5 * vectors)
                     total += row_count * count * (depth / self.fold * step + height * vectors * self.fold + 12)
         return total
@@ -172,7 +173,7 @@ class Sums:
 
     def _unrolling(self, depth: Index) -> Sequence[int]:
         if self._paired:
-            return [2]
+            return sorted({pairing_period(self._arithmetic), 2}, reverse=True)
         if run := self._arithmetic.run:
             return [run, depth % run] if isinstance(depth, int) and depth % run else [run]
         if isinstance(depth, int) and depth < 2 * UNROLL:
@@ -183,9 +184,8 @@ class Sums:
 
     def _step(self, sums: Grid, left: Array, right: Array, terms: int, columns: Index | None) -> None:
         if self._paired:
-            for k in range(0, terms, 2):
-                self._paired_step(sums, left, right, k)
-            return
+            self._paired_step(sums, left, right)
+            left, right, terms = left.starting_at(0, 2), right.starting_at(2), terms - 2
         is_short = self._arithmetic.run > 0
         running = [[constant(0, "int32", self.lanes) for _ in row] for row in sums] if is_short else sums
         broadcasts = [self._broadcasts(left, r, terms) for r in range(len(sums))]
@@ -196,17 +196,15 @@ class Sums:
         if is_short:
             sums[:] = [[*map(carried, *rows)] for rows in zip(running, sums)]
 
-    def _paired_step(self, sums: Grid, left: Array, right: Array, k: int) -> None:
+    def _paired_step(self, sums: Grid, left: Array, right: Array) -> None:
         dot, add = self._arithmetic.dot, self._arithmetic.add
-        has_few_registers = current().cpu.registers < 32 and self._arithmetic is FLOAT32
-        first, second = self._weights(right, k, None), self._weights(right, k + 1, None)
+        dot = fma_in_place if self._arithmetic is FLOAT32 else dot
+        first, second = self._weights(right, 0, None), self._weights(right, 1, None)
         for r, row in enumerate(sums):
-            x0, x1 = self._broadcast(left.at(r, k)), self._broadcast(left.at(r, k + 1))
+            x0, x1 = self._broadcast(left.at(r, 0)), self._broadcast(left.at(r, 1))
             for v, (w0, w1) in enumerate(zip(first, second)):
-                if is_paired(r):
+                if is_paired(r, self._arithmetic):
                     row[v] = dot(add(x0, w1), add(x1, w0), row[v])
-                elif has_few_registers:
-                    row[v] += fma(x1, w1, x0 * w0)  # So few sums cannot hide two multiply-adds in a row.
                 else:
                     row[v] = dot(w1, x1, dot(x0, w0, row[v]))
 
@@ -245,10 +243,15 @@ def lane_totals(square: Sequence[Val], combine: Callable[[Val, Val], Val] = oper
     return square[0]
 
 
-def is_paired(row: int) -> bool:
-    """Pairing two rows in three keeps two adders and two multipliers equally busy. With few registers the
-    unpaired rows take an addition too, and then one in two does."""
-    return row % (3 if current().cpu.registers >= 32 else 2) != 1
+def pairing_period(arithmetic: Arithmetic) -> int:
+    """The first two of every so many words are paired. Few sums cannot hide two multiply-adds of floats in a row, so
+    there the terms take turns at being paired, instead of the rows."""
+    return 4 if arithmetic is FLOAT32 and current().cpu.registers < 32 else 2
+
+
+def is_paired(row: int, arithmetic: Arithmetic) -> bool:
+    """Pairing two rows in three keeps two adders and two multipliers equally busy. Low tiles pair one in two."""
+    return pairing_period(arithmetic) > 2 or row % (3 if current().cpu.registers >= 32 else 2) != 1
 
 
 def store_tile(sums: Grid, put: Put, columns: Index, instructions: int = 0) -> None:

@@ -223,7 +223,7 @@ class IntegerProduct(NarrowProduct):
         notes = self.notes.starting_at(panel.matrix, part, row)
 
         def start(r: int, v: int) -> Val:
-            is_paired_row = self.tile.paired and is_paired(r)
+            is_paired_row = self.tile.paired and is_paired(r, self.arithmetic)
             table, column = self.starts[is_paired_row], panel.column + v * self.cpu.lanes
             if table is None:
                 return constant(0, "int32", self.cpu.lanes)

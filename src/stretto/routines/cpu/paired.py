@@ -21,7 +21,16 @@ from stretto.codegen.cpu import Cpu
 from stretto.codegen.memory import Array, Pointer, Variable
 from stretto.codegen.values import Index, Val, constant, fma, maximum, where
 from stretto.graph.dims import ceil_div
-from stretto.routines.cpu.contraction import Grid, Sums, Tile, best_tiles, is_paired, put_into, store_tile
+from stretto.routines.cpu.contraction import (
+    Grid,
+    Sums,
+    Tile,
+    best_tiles,
+    is_paired,
+    pairing_period,
+    put_into,
+    store_tile,
+)
 from stretto.routines.cpu.lookahead import Lookahead
 from stretto.routines.cpu.product import Blocking, Finish, Panel, Product
 from stretto.routines.forward import Kernel
@@ -82,7 +91,8 @@ class PairedProduct(Product):
         weights, by_term, by_column = balance(weights)
         super().__init__(kernel, weights, bias, blocking, by_column)
         self.by_term = self.table(by_term)
-        self.cross = self.table(-np.einsum("mkn,mkn->mn", weights[:, ::2], weights[:, 1::2]))
+        self.period = pairing_period(self.arithmetic)
+        self.cross = self.table(-np.einsum("mkn,mkn->mn", weights[:, :: self.period], weights[:, 1 :: self.period]))
         self.notes = Array(kernel.scratch(self.matrices * blocking.height * 3), (blocking.height * 3, 3, 1))
         self.has_wild_rows, self.plain_sums = kernel.scratch(1, "bool"), self.scratch_rows(self.pitch)
 
@@ -98,7 +108,9 @@ class PairedProduct(Product):
             (target + k).store(x)
             squares[chain % 2].value = fma(x, x, squares[chain % 2].value)
             crosses[chain % 2].value = fma(x, x.shuffle(neighbours), crosses[chain % 2].value)
-        square, cross = ((a.value + b.value).reduce(operator.add) for a, b in (squares, crosses))
+        square, cross = (a.value + b.value for a, b in (squares, crosses))
+        cross *= constant([lane % self.period == 0 for lane in range(lanes)], "float32")
+        square, cross = square.reduce(operator.add), cross.reduce(operator.add)
         half_exponent = (((square * (1 / self.depth)).bits_as("int32") >> 23) - 126) >> 1
         size, inverse = (Variable(((127 + e) << 23).bits_as("float32")) for e in (half_exponent, -half_exponent))
         notes[IS_WILD] = 0
@@ -110,7 +122,7 @@ class PairedProduct(Product):
             notes[IS_WILD] = size.value = is_wild.to("float32")  # A row of zeros gives exactly zero.
             inverse.value = 1.0
             self.has_wild_rows[0] = self.has_wild_rows[0] | is_wild
-        notes[SCALE], notes[CROSS] = size.value, cross * inverse.value * inverse.value * 0.5
+        notes[SCALE], notes[CROSS] = size.value, cross * inverse.value * inverse.value
         for k, _ in vectors(self.depth, unroll=4):
             (target + k).store((target + k).load() * inverse.value)
 
@@ -129,7 +141,7 @@ class PairedProduct(Product):
         lanes, notes = self.cpu.lanes, self.notes.starting_at(panel.matrix, row)
         crosses = [self.cross.at(panel.matrix, panel.column + n).load() for n in range(0, panel.width, lanes)]
         zero = constant(0, lanes=lanes)
-        return lambda r, v: crosses[v] - notes.at(0, r)[CROSS] if is_paired(r) else zero
+        return lambda r, v: crosses[v] - notes.at(0, r)[CROSS] if is_paired(r, self.arithmetic) else zero
 
     def complete(self, sums: Sums, panel: Panel, row: Index) -> Grid:
         lanes, notes = self.cpu.lanes, self.notes.starting_at(panel.matrix, row)
