@@ -68,12 +68,13 @@ def run_alone(routine, arrays):
         buffer[...] = array
     inputs = [buffer for buffer, _ in buffers[: len(reads)]]
     outputs = [buffer for buffer, _ in buffers[len(reads) :]]
-    frame = Frame(Executable(program, 2))
-    frame.run(inputs, outputs, [*sizes.values()])
-    arena = frame.arena = system.allocate(len(frame.arena))
+    frame = Frame(Executable(program, 1))
+    on_one_thread = [output.tobytes() for output in frame.run(inputs, outputs, [*sizes.values()])]
+    arena = frame.arena = system.allocate(2 * len(frame.arena))
     arena[:] = POISON
     frame = Frame(Executable(program, 2), arena)
     frame.run(inputs, outputs, [*sizes.values()])
+    assert [output.tobytes() for output in outputs] == on_one_thread, "depends on which thread takes a task"
     assert all((guard == POISON).all() for _, guard in buffers), "wrote before a tensor"
     second = frame._contexts[1, Context.SCRATCH] - arena.ctypes.data
     for end in (second, 2 * second - (frame._contexts[0, Context.SCRATCH] - arena.ctypes.data)):

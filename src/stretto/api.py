@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from stretto import system
 from stretto.errors import OptionError, PlanError, PlanWarning
 from stretto.graph import Graph
 from stretto.model import Model
@@ -15,6 +15,7 @@ from stretto.options import Options
 from stretto.origin import Digests, Origin, Params, Source
 from stretto.plan import Plan
 from stretto.plan_store import find_plan
+from stretto.provenance import Provenance
 from stretto.runtime import cache
 from stretto.runtime.basics import known_host
 from stretto.runtime.stored import fetch_program, store_program
@@ -75,11 +76,11 @@ def load_origin(
     entry = fetch_program(key) if digest else None
     if entry and entry[1]["weight_files"] == origin.weight_digests(entry[1]["weight_files"]):
         program, notes = entry
-        graph_again = functools.partial(origin.read_unchanged, digest, notes["weight_files"])
-        model = Model(program, Plan.from_json(notes["plan"]), settings, graph_again, state=state)
+        graph, applied = None, Plan.from_json(notes["plan"])
     else:
-        from stretto.formats.interface import interface_of
-        from stretto.tuning.compiler import compile_graph
+        with system.fork_lock:
+            from stretto.formats.interface import interface_of
+            from stretto.tuning.compiler import compile_graph
 
         graph = origin.read()
         program, applied, notices = compile_graph(graph, settings, plan)
@@ -89,7 +90,8 @@ def load_origin(
             notes["interface"] = interface_of(graph.attrs["source"].skeleton)
             if digest == origin.digest():
                 store_program(key, program, notes)
-        model = Model(program, applied, settings, lambda: graph, state=state)
+    provenance = Provenance(load_origin, origin, digest, notes["weight_files"], plan, graph)
+    model = Model(program, applied, settings, provenance, state=state)
     for notice in notes["notices"]:
         warnings.warn(notice, PlanWarning, stacklevel=3)
     return Loaded(model, digest, notes["weight_files"], notes["interface"])
@@ -121,13 +123,16 @@ def tune(
     ``progress(description, done, total)`` is called as the work advances.
     """
     started, settings = time.monotonic(), Options.from_keywords(keywords, options)
-    from stretto.tuning.compiler import compile_graph
-    from stretto.tuning.optimizer import Optimizer
-    from stretto.tuning.profiler import Profiler
+    with system.fork_lock:
+        from stretto.tuning.compiler import compile_graph
+        from stretto.tuning.optimizer import Optimizer
+        from stretto.tuning.profiler import Profiler
 
-    graph = Origin(source, None, params, preprocess, postprocess).read()
+    origin = Origin(source, None, params, preprocess, postprocess)
+    digest, graph = origin.digest(), origin.read()
+    weight_digests = origin.weight_digests(graph.attrs["source"].weight_files if digest else ())
     with Optimizer(Profiler(graph, settings, samples, shapes, progress, started)) as optimizer:
         plan, program = optimizer.optimize(), optimizer.program
     if settings.profiling_enabled and not program.is_native:  # The bodies that were tuned report nothing.
         program = compile_graph(graph, settings, plan).program
-    return Model(program, plan, settings, lambda: graph, state=state)
+    return Model(program, plan, settings, Provenance(load_origin, origin, digest, weight_digests, plan, graph), state)

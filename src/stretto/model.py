@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import os
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
+from stretto import system
 from stretto.buffers import Destinations, imported
+from stretto.errors import StrettoError
 from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan
 from stretto.runtime.executable import Executable
@@ -23,9 +27,9 @@ from stretto.state import State
 if TYPE_CHECKING:
     from stretto.answers import Answer
     from stretto.formats.photos import Photo
-    from stretto.graph import Graph
     from stretto.nets import Nets
     from stretto.profiling import Profile
+    from stretto.provenance import Provenance
 
 
 class Model:
@@ -36,7 +40,7 @@ class Model:
         program: Program,
         plan: Plan,
         options: Options,
-        source: Callable[[], Graph],
+        source: Provenance,
         state: Mapping[str, str] | None = None,
     ) -> None:
         self.plan, self.options = plan, options
@@ -71,7 +75,7 @@ class Model:
 
         return answers_in(self, self.run(photo_feed(self, photo)))[0]
 
-    @functools.cached_property
+    @system.cached_property
     def nets(self) -> Nets:
         from stretto.nets import Nets
 
@@ -95,11 +99,40 @@ class Model:
         from stretto.formats.onnx_writer import write_onnx
         from stretto.graph.fingerprint import fingerprint
 
-        joined = self._source()
+        joined = self._source.graph()
         plan, graph = self.plan, as_onnx(source := joined.attrs.get("main", joined))
         if plan.fingerprint and graph is not source:
             plan = replace(plan, fingerprint=fingerprint(graph))
         write_onnx(graph, path, self._program.nets | ({METADATA_KEY: plan.to_json()} if plan.fingerprint else {}))
+
+    def close(self) -> None:
+        """Free the code, weights and arenas, as soon as calls in progress and other streams are done with them."""
+        if self._source is not _CLOSED:
+            source, has_graph = weakref.ref(self._source), bool(self._source.held)
+            self._variants = self._program = self._source = self._state = _CLOSED
+            if has_graph and source() is None:
+                gc.collect()  # A graph has cycles, and holds the source's weights.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle says how to load the model again, on whatever processor reads it. A metric's function stays here."""
+        options = replace(self.options, metric=None) if callable(self.options.metric) else self.options
+        links, kept = (self._state.links, self._state.kept) if self._state else (None, None)
+        return self._source.portable().load_again, (options, links), kept
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        assert self._state
+        self._state.kept = kept
 
     def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         arrays = conform(self.inputs, feed, self._program.defaults)
@@ -118,6 +151,16 @@ class Model:
         return dict(zip(self._names, targets.deliver(results) if targets else results))
 
 
+class _Closed:
+    """Stands in for the parts of a closed model, so that ``run`` needs no check."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise StrettoError("the model is closed")
+
+
+_CLOSED: Any = _Closed()
+
+
 def _apart(results: list[Any], inputs: list[Any]) -> list[Any]:
     return _unshared(results, {id(x) for item in inputs for x in (item if type(item) is list else [item])})
 
@@ -131,7 +174,8 @@ def _unshared(result: Any, seen: set[int]) -> Any:
     return result.copy() if is_shared and isinstance(result, np.ndarray | dict) else result
 
 
-def _specialize(source: Callable[[], Graph], options: Options, plan: Plan, *call: Any) -> Program:
-    from stretto.tuning.compiler import specialize
+def _specialize(source: Provenance, options: Options, plan: Plan, *call: Any) -> Program:
+    with system.fork_lock:
+        from stretto.tuning.compiler import specialize
 
-    return specialize(source(), options, plan, *call)
+    return specialize(source.graph(), options, plan, *call)

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import xxhash
 
 from stretto import system
-from stretto.errors import ModelError, OptionError
+from stretto.errors import OptionError
 from stretto.formats import hub
 from stretto.formats.edits import Edits
 from stretto.formats.nnvm.files import Checkpoint, find_params, is_graph_file
@@ -49,7 +49,8 @@ class Origin:
             self.nets = net_entries(preprocess, postprocess)
         if isinstance(source, Checkpoint):
             source, params = source.graph, params or source.params
-        self._hub = _on_hub(source)
+        self._address, self._params_address = _address_of(source), _address_of(params)
+        self._hub = hub.HubFile(self._address) if self._address else None
         self.source, self.edits = self._hub.path if self._hub else source, edits or Edits()
         self.path = Path(self.source).absolute() if isinstance(self.source, str | os.PathLike) else None
         self.json_path = self.path if self.path and is_graph_file(self.path) else None
@@ -62,7 +63,7 @@ class Origin:
             return self.json_path and find_params(self.json_path)
         if not (self.json_path and isinstance(params, str | os.PathLike)):
             raise OptionError("params is the path of a .params file, and goes with the path of an MXNet graph (.json)")
-        return remote.path if (remote := _on_hub(params)) else Path(params).absolute()
+        return hub.HubFile(self._params_address).path if self._params_address else Path(params).absolute()
 
     def digest(self) -> str | None:
         """Of the content and the edits. Objects in memory have none, since they can change."""
@@ -80,42 +81,48 @@ class Origin:
 
     def read_as_written(self) -> Graph:
         """Like ``read``, but MXNet's nodes keep their own operators unless nets are given."""
-        if self.nets or not self.json_path:
-            return self.read()
-        from stretto.formats.nnvm.checkpoint import read_checkpoint
-
-        if self.edits:
-            raise OptionError(f"sizes and initializers cannot be replaced in {self.path}; convert it to ONNX first")
-        return read_checkpoint(self.json_path, self.params)
+        return self._checkpoint(self.json_path) if self.json_path and not self.nets else self.read()
 
     def read(self) -> Graph:
-        from stretto.passes.nets import with_nets
+        with system.fork_lock:
+            from stretto.passes.nets import with_nets
 
         return with_nets(self._main_graph(), self.nets)
 
+    def read_again(self) -> Graph:
+        self.source = self.path or self.source  # The working folder may have changed.
+        return self.read()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process may have another working folder, and no copy of a file from the Hub."""
+        source = self._address or self.path or self.source
+        return Origin, (source, self.edits, self._params_address or self.params), {"nets": self.nets}
+
+    def _checkpoint(self, json_path: Path) -> Graph:
+        with system.fork_lock:
+            from stretto.formats.nnvm.checkpoint import read_checkpoint
+
+        if self.edits:
+            raise OptionError(f"sizes and initializers cannot be replaced in {self.path}; convert it to ONNX first")
+        return read_checkpoint(json_path, self.params)
+
     def _main_graph(self) -> Graph:
-        from stretto.formats.onnx_reader import read_onnx
-        from stretto.formats.onnx_source import load_source
+        with system.fork_lock:
+            from stretto.formats.onnx_reader import read_onnx
+            from stretto.formats.onnx_source import load_source
 
-        if isinstance(self.source, Graph) or self.json_path:
-            from stretto.formats.onnx_export import as_onnx
-            from stretto.passes.runnable import runnable
+        if isinstance(graph := self._checkpoint(self.json_path) if self.json_path else self.source, Graph):
+            with system.fork_lock:
+                from stretto.formats.onnx_export import as_onnx
+                from stretto.passes.runnable import runnable
 
-            graph = runnable(self.source if isinstance(self.source, Graph) else self.read_as_written())
-            return as_onnx(graph) if self.json_path else graph  # So a file gets the checks of an ONNX model.
+            return as_onnx(runnable(graph)) if self.json_path else runnable(graph)  # A file gets ONNX's checks.
         fetch = self._hub.fetch_beside if self._hub else None
         return read_onnx(load_source(self.source, self.edits, fetch))
 
-    def read_unchanged(self, digest: str | None, weight_digests: Digests) -> Graph:
-        self.source = self.path or self.source  # The working folder may have changed.
-        graph = self.read()
-        if self.digest() != digest or self.weight_digests(weight_digests) != weight_digests:
-            raise ModelError(f"{self.path} has changed since it was loaded; load it again")
-        return graph
 
-
-def _on_hub(source: object) -> hub.HubFile | None:
-    return hub.HubFile(source) if isinstance(source, str) and source.startswith(hub.SCHEME) else None
+def _address_of(source: object) -> str | None:
+    return source if isinstance(source, str) and source.startswith(hub.SCHEME) else None
 
 
 def _digest(source: object) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stretto import system
 from stretto.files import atomic_path
 from stretto.plan import Plan, Step
 from stretto.runtime.executable import Executable, Frame
@@ -72,7 +73,7 @@ class Profile:
     """The times of all runs since the model was made or ``clear`` was called, and a trace of the latest."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = system.thread_lock()
         self.clear()
 
     def clear(self) -> None:

@@ -6,13 +6,13 @@ import difflib
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from stretto.containers import Container
 from stretto.errors import InputError
+from stretto.system import cached_property
 
 
 @dataclass(frozen=True)

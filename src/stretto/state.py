@@ -36,16 +36,16 @@ class State:
             _check_alike(program.outputs[y], program.inputs[x])
         if len(set(links.values())) < len(links):
             raise OptionError("state links two outputs to one input")
-        self._kept: Arrays = {}
+        self.kept: Arrays = {}
         self._lock = system.thread_lock()
 
     def advance(self, run: Callable[[Mapping[str, Any]], Arrays], feed: Mapping[str, Any]) -> Arrays:
         """Run on the feed and the state. A call that fails leaves the state as it was."""
         self._acquire()
         try:
-            results = run({**(self._kept or self._initial(feed)), **feed} if isinstance(feed, Mapping) else feed)
-            self._kept = {name: results[output] for output, name in self.links.items()}
-            for array in self._kept.values():
+            results = run({**(self.kept or self._initial(feed)), **feed} if isinstance(feed, Mapping) else feed)
+            self.kept = {name: results[output] for output, name in self.links.items()}
+            for array in self.kept.values():
                 array.flags.writeable = False
             return {name: results[y] for name, y in self._variables.outputs.items()} if self._variables else results
         finally:
@@ -53,7 +53,7 @@ class State:
 
     def variables(self) -> Arrays:
         """Before the first call, one has no content if that depends on the feed."""
-        known, contents = self._program.defaults | self._kept, {}
+        known, contents = self._program.defaults | self.kept, {}
         for info in self._program.inputs:
             if not (self._variables and info.name in self._variables.updates):
                 continue
@@ -67,7 +67,7 @@ class State:
 
     def clear(self) -> None:
         self._acquire()
-        self._kept = {}
+        self.kept = {}
         self._lock.release()
 
     def _acquire(self) -> None:

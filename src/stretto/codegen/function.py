@@ -9,6 +9,7 @@ from contextvars import ContextVar
 
 from llvmlite import ir
 
+from stretto import system
 from stretto.codegen.cpu import Cpu
 
 WORD = ir.IntType(64)
@@ -34,7 +35,9 @@ class Function:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """The garbage collector waits until the instructions are dropped, or it would walk them again and again."""
-        token, collects = _current.set(self), gc.isenabled()
+        token = _current.set(self)
+        if gc.isenabled():
+            _pausing.add(self)
         gc.disable()
         try:
             yield
@@ -45,8 +48,9 @@ class Function:
             del self.module, self.definition, self.prologue, self.builder
         finally:
             _current.reset(token)
-            if collects:
+            if self in _pausing:
                 gc.enable()
+                _pausing.remove(self)
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:
@@ -66,3 +70,14 @@ class Function:
 
 _current: ContextVar[Function] = ContextVar("function")
 current = _current.get
+_pausing: set[Function] = set()
+"""Those that have paused the garbage collector. In a forked child, nobody will finish them."""
+
+
+def _resume_collecting() -> None:
+    if _pausing:
+        gc.enable()
+        _pausing.clear()
+
+
+system.after_fork(_resume_collecting)

@@ -122,6 +122,10 @@ class Graph:
     def __post_init__(self) -> None:
         self.symbols = self.symbols or symbols_in(self.inputs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Nodes come first, or pickling would recurse from the outputs through every producer."""
+        return {"nodes": self.nodes} | vars(self)
+
     def values(self) -> list[Value]:
         """Every value once, constants included."""
         inner = (value for node in self.nodes for value in (*node.reads, *node.outputs))

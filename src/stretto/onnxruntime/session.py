@@ -66,7 +66,7 @@ class InferenceSession:
         self.__optionals = {arg.name: None for arg in self._inputs_meta if arg.type.startswith("optional")}
         self.__has_containers = any(info.dtype is None for info in loaded.model.inputs) or bool(self.__optionals)
         self.__recorder = record_folder and Recorder(record_folder, origin, loaded)
-        self.__profile, self.__profile_prefix = loaded.model.profile, self._sess_options.profile_file_prefix
+        self.__owes_profile, self.__profile_prefix = True, self._sess_options.profile_file_prefix
         if self._sess_options.optimized_model_filepath:
             loaded.model.save(self._sess_options.optimized_model_filepath)
 
@@ -171,9 +171,8 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Write the profile, once, and return its file's name. That is empty when profiling is off."""
-        name = write_profile(self.__profile, self.__profile_prefix) if self.__profile else ""
-        self.__profile = None
-        return name
+        profile, self.__owes_profile = self.__owes_profile and self.stretto_model.profile, False
+        return write_profile(profile, self.__profile_prefix) if profile else ""
 
 
 def _content(value: Any) -> Any:

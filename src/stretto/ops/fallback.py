@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
+from stretto import system
 from stretto.errors import InputError, ModelError
 from stretto.graph import Dim, Expr, Node, Shape, Value
 from stretto.ops.registry import describe
@@ -101,7 +102,8 @@ def _conform(result: Any, value: Value) -> Any:
 
 
 def _evaluator(node: Node, feed: dict[str, Any]) -> Any:
-    from onnx.reference import ReferenceEvaluator  # Slow to import, and most models never need it.
+    with system.fork_lock:
+        from onnx.reference import ReferenceEvaluator  # Slow to import, and most models never need it.
 
     def declare(name: str, array: Any = None) -> onnx.ValueInfoProto:
         if isinstance(array, np.ndarray):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import DTypeLike
 from stretto.graph import Node, Shape
 from stretto.ops.schemas import defaults
 from stretto.ops.unifier import Unifier
+from stretto.system import cached_property
 
 FUSED = "stretto"
 

@@ -35,6 +35,8 @@ class Executable:
 
     def __init__(self, program: Program, threads: int) -> None:
         self.program, self.threads = program, threads
+        self.running_threads = min(threads, system.usable_cores())
+        """Further threads could only wait for a core. Their tasks are shared out."""
         self.code, self.pool = Linked(program.code), shared_pool()
         self.idle_frames: list[Frame] = []
 
@@ -71,7 +73,7 @@ class Frame:
         self._offsets, self._tasks = self._operands[:, 1].copy(), [stage.tasks for stage in stages]
         self._gates = [stage.gate for stage in stages]
         self._runs = np.ones(len(stages), bool)
-        self._allowed = np.array([1 if stage.serial else threads for stage in stages], np.int64)
+        self._allowed = np.array([1 if stage.serial else executable.running_threads for stage in stages], np.int64)
         self._stages = _words(len(stages), StageRow.WORDS)
         starts = itertools.accumulate((len(stage.operands) for stage in stages), initial=0)
         for row, stage, start in zip(self._stages, stages, starts):

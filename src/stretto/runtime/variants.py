@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stretto import system
 from stretto.errors import ModelError
 from stretto.runtime.executable import Executable, ShapeNotCovered
 from stretto.runtime.program import Program
@@ -22,7 +22,7 @@ class Variants:
     def __init__(self, general: Program | None, threads: int, specialize: Specialize, link: Link = Executable) -> None:
         self._general = [] if general is None else [link(general, threads)]
         self.executables, self._link = self._general, link
-        self._threads, self._specialize, self._compiling = threads, specialize, threading.Lock()
+        self._threads, self._specialize, self._compiling = threads, specialize, system.thread_lock()
 
     def run(
         self, inputs: Sequence[Any], outputs: Sequence[Any] | None = None, inherited: Sequence[int] = ()

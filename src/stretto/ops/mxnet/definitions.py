@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,6 +16,7 @@ from stretto.graph import Node, Shape, Value, dims
 from stretto.ops.builder import Builder, Tensor, Unsupported
 from stretto.ops.registry import OPERATORS, Operator, describe
 from stretto.ops.unifier import Unifier, of_rank
+from stretto.system import cached_property
 
 MXNET = "mxnet"
 Ints: TypeAlias = tuple[int, ...]
