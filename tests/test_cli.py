@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import subprocess
@@ -25,6 +26,7 @@ from test_control import BRANCHES
 import stretto
 from stretto import plan_store
 from stretto.cli import main
+from stretto.routines.cpu import functions
 
 FEED = {"image": normal(1, 3, 8, 8)}
 
@@ -78,6 +80,38 @@ def output_of(invoke):
         return output
 
     return run
+
+
+def test_the_compare_command_names_the_first_departure(invoke, output_of, monkeypatch, tmp_path):
+    assert "No layer departs" in output_of("compare tuned.onnx --samples feed.npz")
+    monkeypatch.setenv("STRETTO_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(functions.FUNCTIONS, "Relu", abs)
+    status, output, errors = invoke("compare open.onnx --shapes 2,3,5,5")
+    assert status == 1 and output.count("departs") == 1
+    assert errors.startswith("error: the first layer that departs is 'relu' (Conv+Relu by cpu:float32:")
+
+
+def test_profile_lists_the_steps_and_writes_the_trace(output_of):
+    output = output_of("profile tuned.onnx --seconds 0.01 --stages")
+    assert re.search(r"conv +Conv\+Relu +cpu:\S+ +[\d.]+ +[\d.]+%", output) and "- gemm" in output
+    assert "conv" in {event["name"] for event in json.loads(Path("tuned.trace.json").read_text())["traceEvents"]}
+
+
+def test_the_flags_for_options(invoke, output_of):
+    np.save("bare.npy", FEED["image"][0])
+    output = output_of("run net.onnx bare.npy --allow-expanded-dims --debug --debug-to-file layers")
+    assert json.loads(output.splitlines()[0])["name"] == "conv" and Path("layers/index.json").exists()
+    assert "2 in float16" in output_of("routines net.onnx --reduce-fp32-to-fp16")
+    assert "only reports" in output_of("tune net.onnx --bf16 --time-budget 0") and not Path("plans").exists()
+    output_of("tune net.onnx -o exact.onnx --time-budget 0 --model-option cpu.fast_math=false")
+    assert not stretto.load("exact.onnx").plan.fast_math
+    for flags, cause in [
+        ("--shape-inference-method validate_only", "'conv' (Conv) declares no shape"),
+        ("--model-option fast_math", "write BACKEND.NAME=VALUE"),
+        ("--fp16 --bf16", "exclude each other"),
+    ]:
+        status, _, errors = invoke(f"bench net.onnx {flags}")
+        assert status == 1 and cause in errors
 
 
 def test_version_as_a_module():

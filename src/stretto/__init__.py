@@ -15,6 +15,7 @@ from stretto.plugins import Operator, register, unregister
 from stretto.widths import wide_steps
 
 if TYPE_CHECKING:
+    from stretto.comparison import compare
     from stretto.exporting.files import Exported, export
     from stretto.formats.photos import read_photo
     from stretto.profiling import Profile
@@ -43,6 +44,7 @@ __all__ = [
     "Routine",
     "Step",
     "StrettoError",
+    "compare",
     "export",
     "load",
     "read",
@@ -62,6 +64,7 @@ _ON_DEMAND = {
     "Refusal": "routines.routine",
     "Routine": "routines.routine",
     "Optimizer": "tuning.optimizer",
+    "compare": "comparison",
     "Profile": "profiling",
     "Profiler": "tuning.profiler",
 }

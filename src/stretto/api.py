@@ -71,7 +71,7 @@ def load_origin(
 ) -> Loaded:
     digest = origin.digest()
     plan = plan or stored_plan(digest, settings)
-    choices = plan, plan and plan.scales, settings.routines
+    choices = plan, plan and plan.scales, settings.for_program
     key = cache.key_of("program", digest, origin.nets, choices, known_host(settings.isa), settings.thread_count)
     entry = fetch_program(key) if digest else None
     if entry and entry[1]["weight_files"] == origin.weight_digests(entry[1]["weight_files"]):
@@ -133,6 +133,6 @@ def tune(
     weight_digests = origin.weight_digests(graph.attrs["source"].weight_files if digest else ())
     with Optimizer(Profiler(graph, settings, samples, shapes, progress, started)) as optimizer:
         plan, program = optimizer.optimize(), optimizer.program
-    if settings.profiling_enabled and not program.is_native:  # The bodies that were tuned report nothing.
+    if settings.is_debugging or (settings.profiling_enabled and not program.is_native):  # Tuning observes neither.
         program = compile_graph(graph, settings, plan).program
     return Model(program, plan, settings, Provenance(load_origin, origin, digest, weight_digests, plan, graph), state)

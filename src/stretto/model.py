@@ -7,7 +7,7 @@ import functools
 import gc
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -26,6 +26,7 @@ from stretto.state import State
 
 if TYPE_CHECKING:
     from stretto.answers import Answer
+    from stretto.debugging import Debugger, DebugRecord
     from stretto.formats.photos import Photo
     from stretto.nets import Nets
     from stretto.profiling import Profile
@@ -55,7 +56,13 @@ class Model:
             self.profile, link = profiling.Profile(), profiling.timed_link(plan)
         specialize = functools.partial(_specialize, source, options, plan)
         self._variants = Variants(program, options.thread_count, specialize, link)
-        self._is_plain = not (options.import_enabled or options.allow_expanded_dims or self.profile)
+        self._debugger: Debugger | None = None
+        if options.is_debugging:
+            with system.fork_lock:
+                from stretto import debugging
+
+            self._debugger = debugging.Debugger(source.graph(), options)
+        self._is_plain = not (options.import_enabled or options.allow_expanded_dims or self.profile or self._debugger)
         self._program, self._source = program, source
         self._names, self._may_alias = [info.name for info in program.outputs], None in program.output_shapes
 
@@ -81,6 +88,11 @@ class Model:
 
         return Nets.of(self._program.nets)
 
+    @property
+    def debug_records(self) -> list[DebugRecord]:
+        """With ``debug`` or ``debug_to_file``, one for each output of each layer in the last run."""
+        return self._debugger.records if self._debugger else []
+
     def stream(self) -> Model:
         """A model with the same code and weights, and a fresh state of its own."""
         other = copy.copy(self)
@@ -103,13 +115,14 @@ class Model:
         plan, graph = self.plan, as_onnx(source := joined.attrs.get("main", joined))
         if plan.fingerprint and graph is not source:
             plan = replace(plan, fingerprint=fingerprint(graph))
-        write_onnx(graph, path, self._program.nets | ({METADATA_KEY: plan.to_json()} if plan.fingerprint else {}))
+        write_onnx(graph, path, self._program.nets | ({} if plan.is_default else {METADATA_KEY: plan.to_json()}))
 
     def close(self) -> None:
         """Free the code, weights and arenas, as soon as calls in progress and other streams are done with them."""
         if self._source is not _CLOSED:
             source, has_graph = weakref.ref(self._source), bool(self._source.held)
             self._variants = self._program = self._source = self._state = _CLOSED
+            self._debugger = None
             if has_graph and source() is None:
                 gc.collect()  # A graph has cycles, and holds the source's weights.
 
@@ -140,13 +153,15 @@ class Model:
         return dict(zip(self._names, _apart(results, arrays) if self._may_alias else results))
 
     def _run_with_options(self, out: Mapping[str, Any] | None, feed: Mapping[str, Any]) -> dict[str, Any]:
-        options, run = self.options, self._variants.run
+        options = self.options
+        run: Callable[..., list[Any]] = self._variants.run
         feed = imported(self.inputs, feed) if options.import_enabled else feed
         arrays = conform(self.inputs, feed, self._program.defaults, options.allow_expanded_dims)
         kept = self._state.links if self._state else ()
         targets = None if out is None else Destinations(out, self._program, arrays, options, kept)
-        places = targets and targets.places
-        results = self.profile.measure(run, arrays, places) if self.profile else run(arrays, places)
+        run = functools.partial(self.profile.measure, run) if self.profile else run
+        run = functools.partial(self._debugger.run, run) if self._debugger else run
+        results = run(arrays, targets.places if targets else None)
         results = _apart(results, arrays) if self._may_alias else results
         return dict(zip(self._names, targets.deliver(results) if targets else results))
 

@@ -98,6 +98,14 @@ class Plan:
     """What calibration found for the inputs of narrow steps: see ``encode_scales``."""
     plugins: Mapping[str, Mark] = field(default_factory=dict)
     """By name, the plug-ins' routines that its steps use, and the custom operators of its model."""
+    reduced_type: str | None = None
+    """The 16-bit type that every layer uses if it can. This and ``fast_math`` hold for whoever loads the plan."""
+    fast_math: bool = True
+
+    @property
+    def is_default(self) -> bool:
+        """Whether a load without it, and without options, would choose in the same way."""
+        return not (self.fingerprint or self.reduced_type) and self.fast_math
 
     def walk(self) -> Iterator[Step]:
         """Every step, each followed by those of its bodies."""
@@ -149,6 +157,8 @@ def _plan(data: dict[str, Any]) -> Plan:
     if not all(type(count) is int and 0 <= count < 2**31 for count in counts):
         raise ValueError("a size or the thread count is out of range")
     _check_numbers(plan.time, plan.default_time, plan.search_gain, plan.error, plan.tolerance)
+    if plan.reduced_type not in (None, "float16", "bfloat16") or type(plan.fast_math) is not bool:
+        raise ValueError("its reduced_type or fast_math is not valid")
     decode_scales(plan.scales)
     return plan
 

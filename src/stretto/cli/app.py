@@ -11,10 +11,12 @@ from stretto import PlanWarning, StrettoError
 from stretto.cli.attach import attach
 from stretto.cli.bench import BenchCommand, bench
 from stretto.cli.checkpoints import convert, with_params
+from stretto.cli.compare import compare
 from stretto.cli.demo import demo
 from stretto.cli.display import notify
 from stretto.cli.export import export
 from stretto.cli.inspect import inspect
+from stretto.cli.profile import profile
 from stretto.cli.routines import routines
 from stretto.cli.run import run
 from stretto.cli.tune import tune
@@ -60,6 +62,8 @@ app = typer.Typer(
 app.command()(tune)
 app.command()(run)
 app.command(cls=BenchCommand)(bench)
+app.command()(profile)
+app.command()(compare)
 app.command()(routines)
 app.command()(inspect)
 app.command()(attach)

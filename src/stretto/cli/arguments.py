@@ -1,15 +1,17 @@
 """Arguments that several commands take."""
 
+import math
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from stretto.errors import OptionError, StrettoError
 from stretto.graph import Graph
+from stretto.options import Options
 
 ModelPath = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file or hf://OWNER/REPO/PATH, tuned or not, or MXNet's JSON.")
@@ -54,6 +56,25 @@ def parse_shapes(items: Sequence[str] | None, graph: Graph) -> dict[str, tuple[i
             raise OptionError(f"--shapes gives the input {name!r} twice")
         shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
     return shapes
+
+
+def feeds_of_one_shape(
+    graph: Graph, samples: Path | None, shapes: Sequence[str] | None, options: Options
+) -> list[dict[str, Any]]:
+    """Their times compare. Defaults are left out, as peers take them for weights."""
+    from stretto.formats.samples import load_samples
+
+    feeds = load_samples(graph, samples, parse_shapes(shapes, graph), expands=options.allow_expanded_dims)
+    return [
+        {name: array for name, array in feed.items() if array is not graph.defaults.get(name)}
+        for feed in feeds
+        if all(getattr(array, "shape", None) == getattr(feeds[0][name], "shape", None) for name, array in feed.items())
+    ]
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise OptionError(f"--seconds must be a positive number, not {seconds}")
 
 
 def parse_tolerances(items: Sequence[str] | None) -> list[float]:

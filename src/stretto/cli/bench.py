@@ -16,9 +16,10 @@ from typer.core import TyperCommand
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import counted, duration, notify, say, show_facts, show_table
+from stretto.cli.options import with_options
 from stretto.cli.peers import PEERS, PeerError, PeerProcess, installed_peers
 from stretto.cli.plans import budget, precision
-from stretto.cli.stopwatch import Feed, time_calls
+from stretto.cli.stopwatch import time_calls
 from stretto.metrics import relative_error
 from stretto.origin import Origin
 
@@ -37,6 +38,7 @@ class BenchCommand(TyperCommand):
         return super().parse_args(ctx, spread)
 
 
+@with_options()
 def bench(
     model: arguments.ModelPath,
     samples: arguments.Samples = None,
@@ -45,18 +47,16 @@ def bench(
     against: Annotated[
         list[str] | None, typer.Option(metavar="NAME...", help=f"Engines to compare with: {', '.join(PEERS)}.")
     ] = None,
-    threads: arguments.Threads = None,
-    isa: arguments.Isa = None,
-    routines: arguments.Routines = None,
+    *,
+    options: stretto.Options,
 ) -> None:
     """Time a model, alone or in turns with other engines."""
-    if not 0 < seconds < math.inf:
-        raise stretto.OptionError(f"--seconds must be a positive number, not {seconds}")
+    arguments.check_seconds(seconds)
     names = installed_peers(against or ())
     nets: dict[str, Any] = {"preprocess": [], "postprocess": []} if names else {}  # The peers know of none.
     origin = Origin(model, **nets)
-    feeds = _feeds(origin.read(), samples, shapes)
-    loaded = stretto.load(origin.source, **nets, threads=threads, isa=isa, routines=routines)
+    feeds = arguments.feeds_of_one_shape(origin.read(), samples, shapes, options)
+    loaded = stretto.load(origin.source, **nets, options=options)
     outputs, threads = loaded.run(feeds[0]), loaded.options.thread_count
     timers: dict[str, Callable[[float], list[float]]] = {"stretto": partial(time_calls, loaded.run, feeds)}
     differences = {}
@@ -86,18 +86,6 @@ def bench(
         say(f"The other engines compute in float32. This plan may differ from that, within {budget(plan)}.", "dim")
         if samples is None:
             say("That holds for inputs like those that it was tuned on, and these were seeded; give --samples.", "dim")
-
-
-def _feeds(graph: stretto.Graph, samples: Any, shapes: Sequence[str] | None) -> list[Feed]:
-    """Feeds of one shape, so that their times compare. Defaults are left out, as peers take them for weights."""
-    from stretto.formats.samples import load_samples
-
-    feeds = load_samples(graph, samples, arguments.parse_shapes(shapes, graph))
-    return [
-        {name: array for name, array in feed.items() if array is not graph.defaults.get(name)}
-        for feed in feeds
-        if all(getattr(array, "shape", None) == getattr(feeds[0][name], "shape", None) for name, array in feed.items())
-    ]
 
 
 def _time_in_turns(timers: Mapping[str, Callable[[float], list[float]]], seconds: float) -> dict[str, list[float]]:

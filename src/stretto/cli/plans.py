@@ -45,6 +45,8 @@ def precision(plan: Plan) -> dict[str, str]:
         facts["Tolerance"] = budget(plan)
         if plan.error is not None:
             facts["Error"] = f"{plan.error:.1e} against float32, on the samples held out"
+    if plan.reduced_type:
+        facts["Reduced to"] = plan.reduced_type
     if facts or any(step.narrow_type for step in plan.walk()):
         facts["Narrow steps"] = narrow_steps(plan)
     return facts

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ import stretto
 from stretto import plugins
 from stretto.cli import arguments
 from stretto.cli.display import INDENT, add_row, console, new_table, say, show_facts, spans, unit_for
+from stretto.cli.options import with_options
 from stretto.cli.plans import runners_up, saved_plan, settings_of, summary
 from stretto.cli.wide import show_wide_steps
 from stretto.origin import Origin
@@ -26,23 +28,23 @@ OP_WIDTH = 48
 OTHER = "- "  # Marks a routine that was not chosen, also where there is no colour.
 
 
+@with_options()
 def routines(
     model: arguments.ModelPath,
     candidates: Annotated[
         bool, typer.Option("--candidates", "--all", help="List every candidate and its parameters.")
     ] = False,
-    threads: arguments.Threads = None,
-    isa: arguments.Isa = None,
-    routines: arguments.Routines = None,
+    *,
+    options: stretto.Options,
 ) -> None:
     """Show the plan, and the other candidates for each layer."""
     origin = Origin(model)
     graph, plan = origin.read(), None
-    if threads is None and isa is None and not routines:
+    if options == stretto.Options():
         with suppress(stretto.PlanError):  # Loading reports it.
             plan = saved_plan(origin, graph)
     if plan is None or plan.time is None:
-        loaded = stretto.load(origin.source, threads=threads, isa=isa, routines=routines)
+        loaded = stretto.load(origin.source, options=options)
         plan = loaded.plan
         if plan.time is None:
             _show_offers(plan, _catalog(graph, plan, loaded.options), candidates)
@@ -128,6 +130,7 @@ def _catalog(graph: stretto.Graph, plan: Plan, options: stretto.Options) -> Cata
 
     prepared = prepare(graph, {name: plan.sizes[name] for name in plan.pinned})
     machine = Machine(host(options.isa), plan.threads, plan.sizes, is_lossy=plan.tolerance is not None)
+    machine = replace(machine, reduced_type=plan.reduced_type, fast_math=plan.fast_math)
     return Catalog(prepared, machine, options.routines, plugins.routines())
 
 

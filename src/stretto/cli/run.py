@@ -10,9 +10,11 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import counted, say, show_table
+from stretto.cli.options import DEBUG_FLAGS, with_options
 from stretto.signature import format_shape
 
 
+@with_options(DEBUG_FLAGS)
 def run(
     model: arguments.ModelPath,
     files: Annotated[
@@ -28,9 +30,8 @@ def run(
     ] = None,
     preprocess: arguments.Preprocess = None,
     postprocess: arguments.Postprocess = None,
-    threads: arguments.Threads = None,
-    isa: arguments.Isa = None,
-    routines: arguments.Routines = None,
+    *,
+    options: stretto.Options,
 ) -> None:
     """Run a model once on inputs from NumPy files, or on each of some photos."""
     from stretto.answers import answers_in
@@ -38,9 +39,7 @@ def run(
 
     if output:
         arguments.check_writable(output)
-    loaded = stretto.load(
-        model, preprocess=preprocess, postprocess=postprocess, threads=threads, isa=isa, routines=routines
-    )
+    loaded = stretto.load(model, preprocess=preprocess, postprocess=postprocess, options=options)
     rows = []
     for photo, feed in _feeds(loaded, (files or []) + (inputs or []), is_single=output is not None):
         outputs = loaded.run(feed)

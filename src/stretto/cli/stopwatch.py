@@ -12,11 +12,11 @@ WARM_UP_SHARE = 0.1
 
 def time_calls(run: Callable[[Feed], object], feeds: Sequence[Feed], seconds: float) -> list[float]:
     """The seconds that each call takes, over changing feeds and after a warm-up. There is at least one."""
-    _repeat(run, feeds, WARM_UP_SHARE * seconds)
-    return _repeat(run, feeds, seconds)
+    repeat_calls(run, feeds, WARM_UP_SHARE * seconds)
+    return repeat_calls(run, feeds, seconds)
 
 
-def _repeat(run: Callable[[Feed], object], feeds: Sequence[Feed], seconds: float) -> list[float]:
+def repeat_calls(run: Callable[[Feed], object], feeds: Sequence[Feed], seconds: float) -> list[float]:
     times, deadline = [], time.perf_counter() + seconds
     for feed in itertools.cycle(feeds):
         start = time.perf_counter()

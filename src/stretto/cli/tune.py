@@ -13,9 +13,11 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import console, duration, notify, say, show_facts, show_table
+from stretto.cli.options import with_options
 from stretto.cli.plans import narrow_steps, summary
 from stretto.cli.wide import show_wide_steps
 from stretto.metrics import METRICS
+from stretto.options import INFER_ONLY
 from stretto.origin import Origin
 from stretto.plan_store import store_plan
 from stretto.recording import recordings
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from stretto.tuning.profiler import Progress
 
 
+@with_options()
 def tune(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://OWNER/REPO/PATH, or a folder of recordings.")
@@ -46,23 +49,22 @@ def tune(
         str | None, typer.Option(metavar="|".join(METRICS), help="Measure the tolerance by this instead.")
     ] = None,
     store: Annotated[
-        bool, typer.Option("--store", help="Store a plan with a tolerance, for every later load of the model.")
+        bool, typer.Option("--store", help="Store a plan that lowers precision, for every later load of the model.")
     ] = False,
-    threads: arguments.Threads = None,
-    isa: arguments.Isa = None,
-    routines: arguments.Routines = None,
     time_budget: arguments.TimeBudget = None,
+    *,
+    options: stretto.Options,
 ) -> None:
     """Find the fastest plan on this machine, and save it in the model or store it for later loads."""
     # The loosest comes first: it is the one that most needs good samples, and it times the candidates for all.
     tolerances: Sequence[float | None] = sorted(arguments.parse_tolerances(tolerance), reverse=True)
     settings = [
-        stretto.Options(threads, isa, routines or (), time_budget, each, metric) for each in tolerances or [None]
+        replace(options, time_budget=time_budget, tolerance=each, metric=metric) for each in tolerances or [None]
     ]
     if store and (output or settings[1:]):
         raise stretto.OptionError(f"--store {'does not go with --output' if output else 'takes a single tolerance'}")
     # Every plain load finds a stored plan, so one that lowers precision is stored only on request.
-    store = store or not (output or settings[1:] or settings[0].is_lossy)
+    store = store or not (output or settings[1:] or settings[0].is_lossy or options.reduced_type)
     if os.path.isdir(model):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         if output or samples or shapes or preprocess or postprocess:
             flags = "--output, --samples, --shapes and nets"
@@ -110,7 +112,7 @@ def _tune_each(
             say(f"Saved {path}")
         elif digest:
             say(f"Stored the plan in {store_plan(digest, tuned.options, tuned.plan)}")
-            if options.is_lossy:
+            if options.is_lossy or options.reduced_type:
                 say("Every later load of this model by this user may have that error. Delete the file to undo this.")
         if settings[1:]:
             rows.append([f"{options.tolerance:g}", *_trade(tuned.plan), *([path] if path else [])])
@@ -140,7 +142,10 @@ def _tune_recordings(folder: Path, settings: Sequence[stretto.Options], store: b
             continue
         say(recording.name, "bold")
         try:
-            own = [replace(options, threads=options.threads or recording.threads) for options in settings]
+            own = [  # As the sessions that will follow the plans have them.
+                replace(options, threads=options.threads or recording.threads, shape_inference_method=INFER_ONLY)
+                for options in settings
+            ]
             digest = recording.digest if store else None
             graph = stretto.read(recording.model, preprocess=[], postprocess=[])
             _tune_each(graph, own, {}, digest, samples=recording.feeds)

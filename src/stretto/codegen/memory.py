@@ -23,11 +23,12 @@ from stretto.codegen.values import (
     maximum,
     minimum,
     type_suffix,
+    where,
 )
 
 ADDRESS = ir.PointerType()
 VOID = ir.VoidType()
-LARGEST_HALF = 65504.0
+LARGEST_HALF, LARGEST_BFLOAT = 65504.0, 255 * 2.0**120
 
 
 @functools.cache
@@ -91,6 +92,8 @@ class Pointer:
         assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"
         if (self.dtype, self.stored) == ("float32", "float16"):
             value = minimum(LARGEST_HALF, maximum(-LARGEST_HALF, value))
+        if (self.dtype, self.stored) == ("float32", "bfloat16"):  # Such as a mask, which would round to an infinity.
+            value = where(abs(value) > LARGEST_BFLOAT, (value.bits_as("int32") & -0x10000).bits_as("float32"), value)
         function, value, size = current(), value.to(self.stored), _item_size(self.stored)
         if isinstance(count, int) and count < value.lanes and (not function.cpu.has_masks or count.bit_count() == 1):
             value = value.shuffle(range(count))

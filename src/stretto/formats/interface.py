@@ -29,7 +29,7 @@ def interface_of(model: onnx.ModelProto) -> dict[str, Any]:
 
 
 def _described(infos: Iterable[onnx.ValueInfoProto]) -> list[Any]:
-    return [(info.name, _spelled(info.type), _shape(info.type)) for info in infos]
+    return [(info.name, _spelled(info.type), declared_shape(info.type)) for info in infos]
 
 
 def _spelled(kind: onnx.TypeProto) -> str:
@@ -52,7 +52,7 @@ def _element(code: int) -> str:
     return {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}.get(code, "undefined")
 
 
-def _shape(kind: onnx.TypeProto) -> list[int | str | None] | None:
+def declared_shape(kind: onnx.TypeProto) -> list[int | str | None] | None:
     tensor = (kind.optional_type.elem_type if kind.HasField("optional_type") else kind).tensor_type
     if not tensor.HasField("shape"):
         return None

@@ -26,13 +26,14 @@ PLACEHOLDER_NAMES = {"", "?", "-1", "None"}  # Exporters give these to unrelated
 
 
 def load_samples(
-    graph: Graph, samples: Samples, shapes: Mapping[str, Sequence[int]] | None, limit: int = 8
+    graph: Graph, samples: Samples, shapes: Mapping[str, Sequence[int]] | None, limit: int = 8, expands: bool = False
 ) -> list[Feed]:
     """At most ``limit`` complete feeds, spread evenly over ``samples``.
 
     ``samples`` is a feed, an iterable of feeds, an ``.npy`` or ``.npz`` file of stacked or batched arrays, or a
     folder of ``.npz`` feeds; with a preprocess net, also a photo, or a list or folder of them.
     If there are none of the sizes in ``shapes``, the result is one seeded feed.
+    ``expands`` is as for ``conform``.
     """
     inputs = [_input_info(graph, value) for value in graph.inputs]
     sizes = _checked_shapes(inputs, shapes or {})
@@ -41,12 +42,12 @@ def load_samples(
     if (node := photo_node(graph)) and (photos := photos_among(samples)):
         samples = photo_feeds(node, photos, limit)
     if isinstance(samples, str | os.PathLike):
-        feeds = _feeds_at(Path(samples), inputs, graph.defaults, sizes, limit)
+        feeds = _feeds_at(Path(samples), inputs, graph.defaults, sizes, limit, expands)
     else:
         feeds = []
         for index, feed in select(samples, limit):
             with blaming(f"sample {index}"):
-                feeds.append(_conformed(inputs, feed, graph.defaults))
+                feeds.append(_conformed(inputs, feed, graph.defaults, expands))
     if not feeds:
         raise InputError("the samples are empty")
     fitting = [feed for feed in feeds if all(np.shape(feed[name]) == shape for name, shape in sizes.items())]
@@ -83,11 +84,13 @@ def _checked_shapes(inputs: Sequence[TensorInfo], shapes: Mapping[str, Sequence[
         return checked
 
 
-def _conformed(inputs: Sequence[TensorInfo], feed: Mapping[str, Any], defaults: Feed) -> Feed:
-    return {info.name: array for info, array in zip(inputs, conform(inputs, feed, defaults))}
+def _conformed(inputs: Sequence[TensorInfo], feed: Mapping[str, Any], defaults: Feed, expands: bool) -> Feed:
+    return {info.name: array for info, array in zip(inputs, conform(inputs, feed, defaults, expands))}
 
 
-def _feeds_at(path: Path, inputs: Sequence[TensorInfo], defaults: Feed, sizes: Shapes, limit: int) -> list[Feed]:
+def _feeds_at(
+    path: Path, inputs: Sequence[TensorInfo], defaults: Feed, sizes: Shapes, limit: int, expands: bool
+) -> list[Feed]:
     required = [info.name for info in inputs if info.name not in defaults]
     is_folder = path.is_dir()
     files = spread(sorted(path.glob("[!.]*.npz")), limit) if is_folder else [path]
@@ -100,8 +103,7 @@ def _feeds_at(path: Path, inputs: Sequence[TensorInfo], defaults: Feed, sizes: S
         with blaming(file), stored_arrays(file, required) as arrays:
             check_names(inputs, arrays, defaults)
             present = [info for info in inputs if info.name in arrays]
-            parts = (
-                [{name: a.read() for name, a in arrays.items()}] if is_folder else cut(present, arrays, sizes, limit)
-            )
-            feeds += [_conformed(inputs, feed, defaults) for feed in parts]
+            is_one = is_folder or (expands and all(x.admits(x.expanded(arrays[x.name].shape)) for x in present))
+            parts = [{name: a.read() for name, a in arrays.items()}] if is_one else cut(present, arrays, sizes, limit)
+            feeds += [_conformed(inputs, feed, defaults, expands) for feed in parts]
     return feeds

@@ -13,7 +13,7 @@ import numpy as np
 
 from stretto.formats.edits import Edits
 from stretto.onnxruntime import errors
-from stretto.options import Options
+from stretto.options import INFER_ONLY, Options
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -115,7 +115,11 @@ def translate(options: SessionOptions) -> tuple[Options, Edits]:
     if str(options.optimized_model_filepath).endswith(".ort"):
         raise errors.NotImplemented(f"cannot write {options.optimized_model_filepath}: Stretto writes only ONNX")
     threads = options.intra_op_num_threads
-    settings = Options(threads=threads if threads > 0 else None, profiling_enabled=bool(options.enable_profiling))
+    settings = Options(
+        threads=threads if threads > 0 else None,
+        shape_inference_method=INFER_ONLY,  # ONNX Runtime, too, runs a model whose declared shapes are stale.
+        profiling_enabled=bool(options.enable_profiling),
+    )
     return settings, copy.deepcopy(options._edits)
 
 

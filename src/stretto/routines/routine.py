@@ -39,6 +39,10 @@ class Machine:
     """Whether routines of narrow types are on offer."""
     scales: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
     """From calibration: by a value's name, the mean and the spread of each of its channels."""
+    reduced_type: str | None = None
+    """A 16-bit type that every layer must use if it can."""
+    fast_math: bool = True
+    """Whether routines that are ``is_fast_math`` are on offer."""
 
     def typical(self, size: Dim) -> int:
         return max(1, dims.evaluate(size, self.sizes))
@@ -130,6 +134,11 @@ class Routine:
     @classmethod
     def is_narrow(cls) -> bool:
         return bool(cls.narrow_type)
+
+    @classmethod
+    def is_fast_math(cls) -> bool:
+        """Whether its algorithm rounds differently from the layer's definition, whatever the type."""
+        return cls.level == "faster" and not cls.is_narrow()
 
     @classmethod
     def itemsize(cls) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -37,16 +37,18 @@ def assemble(
     guards: Sequence[Guard] = (),
     symbols: Mapping[str, tuple[int, int] | None] | None = None,
     for_export: bool = False,
+    after: Callable[[Routine, Forward], None] | None = None,
 ) -> Program:
     """``symbols`` is as in a ``Graph``. By default they are those in the inputs' shapes.
 
     ``for_export``, the code stays LLVM assembly, and the numbers are those at the machine's sizes.
+    ``after`` may add stages to each step's own.
     """
     sources = symbols_in([value for value, _ in inputs]) if symbols is None else symbols
     assembler = _Assembler(Placement(steps, inputs, outputs), machine, list(sources), for_export)
     with ExitStack() as ending:
         steps = [hosting.for_program(step, ending) for step in steps]
-        program = _program(assembler, steps, inputs, outputs, guards, sources)
+        program = _program(assembler, steps, inputs, outputs, guards, sources, after)
         weakref.finalize(program, ending.pop_all().close)
     return program
 
@@ -58,9 +60,12 @@ def _program(
     outputs: Sequence[Tensor],
     guards: Sequence[Guard],
     sources: Mapping[str, tuple[int, int] | None],
+    after: Callable[[Routine, Forward], None] | None,
 ) -> Program:
     for number, step in enumerate(steps):
-        assembler.add(number, step, assembler.placement.of(step.writes))
+        forward = assembler.add(number, step, assembler.placement.of(step.writes))
+        if after:
+            after(step, forward)
     for (value, layout), place in assembler.placement.copied:
         assembler.add(len(steps) - 1, Adapter(value, layout, layout, assembler.machine), {value: place})
     weights, slots, usage = assembler.allocate()
@@ -129,7 +134,7 @@ class _Assembler:
     def index(self, size: Dim) -> int:
         return self.numbers.setdefault(size if isinstance(size, Expr) else int(size), len(self.numbers))
 
-    def add(self, number: int, step: Routine, writes: dict[Value, Place]) -> None:
+    def add(self, number: int, step: Routine, writes: dict[Value, Place]) -> Forward:
         forward, now = (
             Forward(self.machine.cpu, self.symbols, self.placement.of(step.reads), writes),
             len(self._compiled),
@@ -147,6 +152,7 @@ class _Assembler:
                 self._replaces[place.buffer] = self.placement.overwritable(step)
         for buffer in buffers:
             self._spans[buffer] = self._spans.get(buffer, (now,))[0], now
+        return forward
 
     def allocate(self) -> tuple[np.ndarray, list[list[int]], np.ndarray]:
         """Lay out the weights, in the order of their use, and the arena; and give each slot's use at each step."""
@@ -219,7 +225,7 @@ class _Assembler:
     def _bindings(self, step: Routine, forward: Forward) -> dict[Hashable, Binding | str]:
         bindings: dict[Hashable, Binding | str] = {value: value.name for value in (*step.reads, *step.writes)}
         for value, place in {**forward.reads, **forward.writes}.items():
-            dtype, view = np.dtype(value.dtype), place.view
+            dtype, view = np.dtype(place.buffer.stored or value.dtype), place.view
             shape, strides = map(self.index, view.shape), (self.index(n * dtype.itemsize) for n in view.strides)
             address = self._address(place.buffer, view.offset * dtype.itemsize)
             bindings[value] = Binding(*address, dtype, tuple(shape), tuple(strides))

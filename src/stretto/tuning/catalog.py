@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import stretto.routines.control
 import stretto.routines.cpu  # noqa: F401 (registers its routines)
 from stretto import plugins
+from stretto.codegen.cpu import Cpu, host
 from stretto.errors import OptionError
 from stretto.graph import Graph, Node, Value
 from stretto.ops.registry import FUSED
+from stretto.options import Options
 from stretto.routines.descriptor import Restriction
 from stretto.routines.layout import is_plain
 from stretto.routines.naive import Naive
 from stretto.routines.routine import ROUTINES, Machine, Params, Recipe, Refusal, Routine
+from stretto.tuning.ranges import holds_weights
 from stretto.tuning.screening import Check, Screen, built_in_names, check_recipe
 
 SERIAL = "serial"
 """A parameter that any small step has: 1 keeps it on the calling thread."""
 SMALL_SECONDS = 15e-6
+
+
+def machine_for(options: Options, sizes: Mapping[str, int], is_lossy: bool, target: Cpu | None = None) -> Machine:
+    cpu, threads = target or host(options.isa), options.thread_count
+    return Machine(cpu, threads, sizes, is_lossy, reduced_type=options.reduced_type, fast_math=options.fast_math)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +100,10 @@ class Catalog:
         offers = [*self._native(layer), Offer(Naive, (layer,), self.machine, {}, ({},))]
         made = [(offer, routine) for offer in offers for routine in offer.defaults()]
         allowed = self._restriction.permitted(self.numbers[layer], [routine.descriptor for _, routine in made])
+        is_reduced = [
+            ok and routine.narrow_type == self.machine.reduced_type for (_, routine), ok in zip(made, allowed)
+        ]
+        allowed = is_reduced if any(is_reduced) else allowed
         if not all(allowed):
             self._restricted.add(layer)
         kept = [
@@ -108,15 +120,25 @@ class Catalog:
 
     def _native(self, last: Node) -> Iterator[Offer]:
         for routine in (*ROUTINES, *self.screen.plugins):
-            is_asked_for = routine.is_narrow() and self._restriction.names_type(self.numbers[last], routine.narrow_type)
-            if routine.is_narrow() and not (self.machine.is_lossy or is_asked_for):
-                continue
-            if last.op in routine.ops and (routine.runs_in_python or _can_be_native(last)):
+            if (
+                last.op in routine.ops
+                and self._admits(routine, last)
+                and (routine.runs_in_python or _can_be_native(last))
+            ):
                 with self.screen.watching(routine, last):
                     for layers in routine.covers(last, self._only_reader):
                         is_usable = routine.runs_in_python or all(map(_can_be_native, layers))
                         if is_usable and (offer := self._offer(routine, tuple(layers))):
                             yield offer
+
+    def _admits(self, routine: type[Routine], layer: Node) -> bool:
+        """Whether the machine or the restriction allows for its way of rounding."""
+        machine, dtype = self.machine, routine.narrow_type
+        if routine.is_fast_math() and not machine.fast_math:
+            return False
+        if dtype == machine.reduced_type:
+            return holds_weights(layer, dtype)
+        return not dtype or machine.is_lossy or self._restriction.names_type(self.numbers[layer], dtype)
 
     def _offer(self, routine: type[Routine], layers: tuple[Node, ...]) -> Offer | None:
         if (recipe := routine(layers, self.machine).params_recipe()) is None:

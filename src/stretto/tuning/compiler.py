@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stretto import plugins
-from stretto.codegen.cpu import Cpu, host
+from stretto.codegen.cpu import Cpu
 from stretto.errors import ModelError, PlanError
 from stretto.graph import Graph
 from stretto.graph.fingerprint import fingerprint
@@ -30,7 +30,8 @@ from stretto.runtime.program import Program
 from stretto.runtime.variants import Variants
 from stretto.signature import TensorInfo
 from stretto.tuning.assembly import assemble, info_of
-from stretto.tuning.catalog import Catalog
+from stretto.tuning.catalog import Catalog, machine_for
+from stretto.tuning.declarations import check_declarations
 from stretto.tuning.following import follow
 from stretto.tuning.preparation import (
     INTERFACE,
@@ -47,6 +48,7 @@ from stretto.tuning.preparation import (
 from stretto.tuning.recall import recalled
 from stretto.tuning.screening import vouched_for
 from stretto.tuning.selection import describe, estimated, select
+from stretto.tuning.taps import add_tap
 from stretto.variables import VARIABLES_KEY
 
 
@@ -81,6 +83,7 @@ class Body(Variants):
 
 def compile_graph(source: Graph, options: Options, plan: Plan | None) -> Compiled:
     """With the given plan, else the one saved in the graph, else a default plan."""
+    check_declarations(source, options)
     plan, notices = _valid_plan(source, plan)
     program, applied, more = _compile_general(source, options, plan, {})
     return Compiled(program, applied, notices + more)
@@ -113,18 +116,22 @@ def specialize(
     source = observed(source, inputs, inherited) if IS_BODY in source.attrs else source
     sample = Sample.of(source, inputs, inherited)
     tuned = replace(plan, plugins={}) if plan and plan.time is not None else None  # None was checked on such inputs.
-    program, applied, _ = _compile(prepare_for(source, sample, is_exact), sample.sizes, _unnumbered(options), tuned)
+    options = _unnumbered(_with_rounding(options, plan))
+    program, applied, _ = _compile(prepare_for(source, sample, is_exact), sample.sizes, options, tuned)
     program.plan = applied
     return program
 
 
-def build(catalog: Catalog, steps: Sequence[Routine], is_kept: bool = False, for_export: bool = False) -> Program:
+def build(
+    catalog: Catalog, steps: Sequence[Routine], is_kept: bool = False, for_export: bool = False, has_taps: bool = False
+) -> Program:
     graph, machine = catalog.graph, catalog.machine
     if not all(COMPILED in step.layer.attrs for step in steps if isinstance(step, Control)):
-        _compile_bodies(catalog, steps, Options(machine.threads, machine.cpu.isa, catalog.routines), None)
+        options = _with_rounding(Options(machine.threads, machine.cpu.isa, catalog.routines), machine)
+        _compile_bodies(catalog, steps, options, None)
     inputs, outputs = ([(value, FIRST) for value in values] for values in (graph.inputs, graph.outputs))
     make = partial(assemble, steps, inputs, outputs, machine, graph.guards, graph.symbols, for_export)
-    program = recalled(catalog, steps, make) if is_kept else make()
+    program = make(partial(add_tap, catalog)) if has_taps else recalled(catalog, steps, make) if is_kept else make()
     declared = graph.attrs.get("declared", {})
     given = zip(graph.attrs[INTERFACE], graph.inputs)
     program.inputs = [info_of(inferred if value.shape is None else value) for value, inferred in given]
@@ -146,7 +153,7 @@ def blank_plan(catalog: Catalog, steps: Sequence[Routine]) -> Plan:
     scales = encode_scales({name: array for name, array in machine.scales.items() if name in used})
     marks = catalog.graph.attrs.get(CUSTOM, {}) | {step.name: step.plugin.mark for step in steps if step.plugin}
     plan = Plan(tuple(described), machine.cpu.name, machine.threads, dict(machine.sizes), catalog.graph.attrs[PINNED])
-    return replace(plan, scales=scales, plugins=marks)
+    return replace(plan, scales=scales, plugins=marks, reduced_type=machine.reduced_type, fast_math=machine.fast_math)
 
 
 def _compile_general(source: Graph, options: Options, plan: Plan | None, inherited: Mapping[str, int]) -> Compiled:
@@ -160,8 +167,11 @@ def _compile(
     graph: Graph, sizes: Mapping[str, int], options: Options, plan: Plan | None, target: Cpu | None = None
 ) -> Compiled:
     """With a ``target``, the program is for export."""
+    options = _with_rounding(options, plan)
+    if plan and plan.reduced_type != options.reduced_type:  # Neither its choices nor its figures hold in that type.
+        plan = None
     is_lossy, scales = (plan.tolerance is not None, decode_scales(plan.scales)) if plan else (False, {})
-    machine = Machine(target or host(options.isa), options.thread_count, sizes, is_lossy, scales)
+    machine = replace(machine_for(options, sizes, is_lossy, target), scales=scales)
     offered, unusable = vouched_for(plan, machine.cpu.isa) if plan else ([], [])
     catalog = Catalog(graph, machine, options.routines, offered)
     steps = (follow(catalog, plan) if plan else select(catalog, lambda layer: estimated(catalog, layer))).steps
@@ -172,15 +182,16 @@ def _compile(
     if plan:
         wanted = {_choice(step): step for step in plan.steps}
         lost = sum(bool(step.numbers) and _choice(step) not in wanted for step in applied.steps)
-        if lost and not (options.routines or unusable):
+        if lost and not (options.routines or unusable) and plan.fast_math == options.fast_math:
             origin = "" if plan.processor == applied.processor else f", as it was tuned for {plan.processor}"
             notices.append(f"{lost} of {len(steps)} steps use defaults instead of the plan{origin}; tune again")
         if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):
             kept = (replace(wanted.get(_choice(step), step), bodies=step.bodies) for step in applied.steps)
-            applied = replace(plan, steps=tuple(kept))
+            applied = replace(plan, steps=tuple(kept), fast_math=options.fast_math)
         applied = replace(applied, fingerprint=plan.fingerprint, tolerance=plan.tolerance, metric=plan.metric)
     is_whole = not (IS_BODY in graph.attrs or graph.attrs[PINNED] or any(step.runs_in_python for step in steps))
-    program = build(catalog, steps, not is_whole, bool(target))  # `load` keeps a whole one.
+    has_taps = options.is_debugging and IS_BODY not in graph.attrs
+    program = build(catalog, steps, not is_whole, bool(target), has_taps)  # `load` keeps a whole one.
     on_offer = (plugin.name for plugin in catalog.screen.plugins.values())
     program.plugins = plugins.digests([*on_offer, *applied.plugins, *(plan.plugins if plan else ())])
     if target and not program.is_native:
@@ -215,6 +226,16 @@ def _compile_bodies(catalog: Catalog, steps: Sequence[Routine], options: Options
                     notices += more
             layer.attrs[COMPILED][role] = Body(source, options, body_plan, program, results)
     return notices
+
+
+def _with_rounding(options: Options, other: Plan | Machine | None) -> Options:
+    """The options, with the other's reduced type and use of fast math unless they say otherwise."""
+    if other is None:
+        return options
+    dtype, cpu = options.reduced_type or other.reduced_type, options.model_options.get("cpu", {})
+    groups = {**options.model_options, "cpu": {"fast_math": other.fast_math, **cpu}}
+    reductions = {"reduce_fp32_to_fp16": dtype == "float16", "reduce_fp32_to_bf16": dtype == "bfloat16"}
+    return replace(options, model_options=groups, **reductions)
 
 
 def _unnumbered(options: Options) -> Options:

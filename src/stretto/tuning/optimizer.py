@@ -35,6 +35,7 @@ from stretto.tuning.ties import reference_of, tie_error
 
 MARGIN = 3  # Leaves room for inputs that the check did not see.
 CHECKED_SAMPLES = 2
+ORDINARY_ERRORS = {None: FLOAT32_ERROR, "float16": 0.03, "bfloat16": 0.2}  # By the type that layers are reduced to.
 
 # If a plan is not accurate enough, it is tried without plug-ins. Then the routines that round differently go, the least
 # proven first, and at last all but the plainest.
@@ -127,7 +128,7 @@ class Optimizer:
 
     def _allowed_error(self) -> float:
         options = self.profiler.options
-        return FLOAT32_ERROR if not options.tolerance or options.metric else options.tolerance
+        return ORDINARY_ERRORS[options.reduced_type] if not options.tolerance or options.metric else options.tolerance
 
     def _warn_if_inexact(self, error: float, ties: Callable[[], float]) -> None:
         if error > self._allowed_error() and error > ties():
@@ -146,7 +147,10 @@ class Optimizer:
         self, default: Contender, contenders: Iterable[Contender], expected: Expected, ties: Callable[[], float]
     ) -> list[Contender]:
         """Of the default plan and the others up to the first that passes, those that are accurate enough."""
-        rivals, allowed = [default], min(self._allowed_error(), FLOAT32_ERROR) / MARGIN
+        rivals, allowed = (
+            [default],
+            min(self._allowed_error(), ORDINARY_ERRORS[self.profiler.options.reduced_type]) / MARGIN,
+        )
         for rival in contenders:
             rival.check(expected)
             rivals += [] if rival is default else [rival]

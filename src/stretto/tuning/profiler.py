@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from stretto import plugins, system
-from stretto.codegen.cpu import host
 from stretto.errors import InputError
 from stretto.formats.samples import load_samples
 from stretto.graph import Graph, Node, Value, dims
 from stretto.ops.evaluation import trace_graph
 from stretto.options import Options
 from stretto.passes.runnable import runnable
-from stretto.routines.routine import Machine, Params, Recipe, Refusal, Routine
+from stretto.routines.routine import Params, Recipe, Refusal, Routine
 from stretto.runtime import cache
-from stretto.tuning.catalog import Catalog, Offer
+from stretto.tuning.catalog import Catalog, Offer, machine_for
+from stretto.tuning.declarations import check_declarations
 from stretto.tuning.examination import examine
 from stretto.tuning.preparation import IS_BODY, Sample, broken_guards, prepare, prepare_for
 from stretto.tuning.selection import Costs, Priced, estimated, has_own
@@ -55,14 +55,17 @@ class Profiler:
         self.source, self.options, self.started = graph, options or Options(), started
         self.progress: Progress = progress or (lambda *_: None)
         limit = MOST_SAMPLES * (16 if self.options.metric else 4 if self.options.is_lossy else 1)
-        given = samples if IS_BODY in graph.attrs else _load(graph, samples, shapes, limit)
+        given = samples
+        if IS_BODY not in graph.attrs:
+            check_declarations(graph, self.options)
+            given = _load(graph, samples, shapes, limit, self.options.allow_expanded_dims)
         self.graph, self.samples = _fit(graph, given)
         if self.options.is_lossy and IS_BODY not in graph.attrs:
             _check_for_calibration(graph, self.samples if samples is not None else [])
         self.groups = _representative(self.samples)
         """The samples of the sizes at which candidates are timed, the middle size first."""
         is_lossy = self.options.is_lossy and len(self.samples) > 1
-        self.machine = Machine(host(self.options.isa), self.options.thread_count, self.groups[0][0].sizes, is_lossy)
+        self.machine = machine_for(self.options, self.groups[0][0].sizes, is_lossy)
         self.catalog = Catalog(self.graph, self.machine, self.options.routines, plugins.routines(), self._examine)
         self.timings: dict[Node, list[Priced]] = {}
         """Every candidate that was timed, by the last layer that it computes."""
@@ -258,8 +261,10 @@ class Profiler:
         )
 
 
-def _load(graph: Graph, samples: Any, shapes: Mapping[str, Sequence[int]] | None, limit: int) -> list[Sample]:
-    feeds = load_samples(graph, samples, shapes, limit)
+def _load(
+    graph: Graph, samples: Any, shapes: Mapping[str, Sequence[int]] | None, limit: int, expands: bool = False
+) -> list[Sample]:
+    feeds = load_samples(graph, samples, shapes, limit, expands)
     return [Sample.of(graph, [feed[value.name] for value in graph.inputs]) for feed in feeds]
 
 

@@ -14,6 +14,7 @@ from stretto.routines.layout import FIRST
 from stretto.routines.routine import Routine
 from stretto.tuning.catalog import Catalog
 from stretto.tuning.search import Choice, Conversion, search
+from stretto.tuning.storage import with_reduced_storage
 
 Priced = tuple[Routine, float]
 
@@ -47,6 +48,7 @@ def select(
         Adapter(step.value, step.source, step.target, machine) if isinstance(step, Conversion) else step.payload  # type: ignore[arg-type]
         for step in solution.steps
     ]
+    steps = with_reduced_storage(catalog, steps, machine.reduced_type) if machine.reduced_type else steps
     return Selection(steps, solution.cost, solution.proven)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from copy import copy
 
+from stretto.graph import Value
 from stretto.routines.forward import STORES
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Routine
 from stretto.tuning.catalog import Catalog
 from stretto.tuning.placement import Placement
+from stretto.tuning.ranges import beyond_float16
 
 STORAGE_TYPES = ("bfloat16", "float16")
 
@@ -22,15 +24,24 @@ def storing(step: Routine, dtype: object) -> Routine:
     return twin
 
 
-def with_narrow_storage(catalog: Catalog, steps: Sequence[Routine], dtype: str, least_bytes: int) -> list[Routine]:
-    """The steps, with every result of at least that size that can be stored in this type."""
+def with_reduced_storage(catalog: Catalog, steps: Sequence[Routine], dtype: str) -> list[Routine]:
+    """The steps, with every result stored in this type that is sure to fit. Bfloat16 has the range of float32."""
+    return with_narrow_storage(catalog, steps, dtype, 0, beyond_float16(catalog.graph) if dtype == "float16" else ())
+
+
+def with_narrow_storage(
+    catalog: Catalog, steps: Sequence[Routine], dtype: str, least_bytes: int, wide: Container[Value] = ()
+) -> list[Routine]:
+    """The steps, with every result of at least that size that can be stored in this type, but for the ``wide``."""
     inputs, outputs = ([(value, FIRST) for value in values] for values in (catalog.graph.inputs, catalog.graph.outputs))
     steps = [storing(step, None) for step in steps]
     placement = Placement(steps, inputs, outputs)
     large = {b for b in placement.narrowable_buffers(steps) if catalog.machine.typical(b.size) >= least_bytes}
+    spared = {place.buffer for step in steps for value, place in placement.of(step.writes).items() if value in wide}
 
     def should_store(step: Routine) -> bool:
-        is_large = any(place.buffer in large for place in placement.of(step.writes).values())
-        return is_large and step.layer in catalog.numbers and catalog.may_store_narrow(step.layer)
+        buffers = {place.buffer for place in placement.of(step.writes).values()}
+        is_suited = not buffers.isdisjoint(large) and buffers.isdisjoint(spared)
+        return is_suited and step.layer in catalog.numbers and catalog.may_store_narrow(step.layer)
 
     return [storing(step, dtype) if should_store(step) else step for step in steps]

@@ -23,6 +23,7 @@ from stretto.routines.cpu import (  # noqa: F401
     pooling,
     quantized,
     recurrent,
+    reduced,
     reduction,
     resample,
     resize,

@@ -4,10 +4,8 @@ few rows, which only waits for its weights, takes half the time."""
 from __future__ import annotations
 
 import numpy as np
-from llvmlite import ir
 
 from stretto.codegen.cpu import Cpu
-from stretto.codegen.function import current
 from stretto.codegen.values import Val
 
 FEW_ROWS = 10  # With more, the paired product's arithmetic saves more time than this does.
@@ -32,8 +30,4 @@ def widened(stored: Val) -> Val:
     """A vector of weights as float32, unless they are words of several terms."""
     if stored.dtype == "uint16":
         return (stored.to("uint32") << 16).bits_as("float32")
-    if stored.dtype == "float16":  # In one instruction, whereas ``to`` serves any processor.
-        builder, lanes = current().builder, stored.lanes
-        halves = builder.bitcast(stored.ir, ir.VectorType(ir.HalfType(), lanes))
-        return Val(builder.fpext(halves, ir.VectorType(ir.FloatType(), lanes)), "float32", lanes)
-    return stored.to("float32") if stored.dtype in ("int8", "int16") else stored
+    return stored.to("float32") if stored.dtype in ("int8", "int16", "float16") else stored

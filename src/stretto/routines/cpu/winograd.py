@@ -74,6 +74,10 @@ class Winograd(Blocked):
     """The outputs in a run."""
 
     @classmethod
+    def is_fast_math(cls) -> bool:
+        return True
+
+    @classmethod
     def covers(cls, layer: Node, only_reader: Mapping[Value, Node]) -> Iterable[Sequence[Node]]:
         before = layer.input(0).producer
         if layer.op != "MaxPool":

@@ -1,0 +1,147 @@
+"""A plan against the NumPy reference, step by step.
+
+Each step is judged by itself: the reference starts from the values that the plan had computed before it. So a fault
+shows at the step that has it, and the rounding of a narrow step is not held against those that follow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stretto.api import load_origin
+from stretto.errors import InputError
+from stretto.formats.layers import layer_outputs
+from stretto.formats.samples import load_samples
+from stretto.graph import Graph, Node, Value
+from stretto.metrics import relative_error
+from stretto.ops.evaluation import evaluate, trace_graph
+from stretto.options import FLOAT32_ERROR, Options
+from stretto.origin import Origin, Source
+from stretto.plan import Plan, Step
+from stretto.routines.cpu.reduced import NOISES
+from stretto.runtime.variants import Variants
+from stretto.tuning.compiler import compile_graph, specialize
+from stretto.tuning.preparation import Sample
+from stretto.tuning.taps import Sighting, watch
+from stretto.tuning.ties import reference_of
+
+MARGIN = 4  # A step departs if it errs by this many times what its rounding explains.
+
+
+@dataclass(frozen=True)
+class Check:
+    """One result of a step. ``layer`` is the source's layer that produces the ``value``. Errors are relative."""
+
+    step: Step
+    layer: str
+    value: str
+    error: float
+    """Against the reference on the same inputs."""
+    allowed: float
+    total_error: float
+    """Against the reference of the whole model, so with the errors of all steps before."""
+
+    @property
+    def departs(self) -> bool:
+        return self.error > self.allowed
+
+
+@dataclass(frozen=True)
+class Comparison:
+    plan: Plan
+    layers: tuple[Check, ...]
+    """In the order in which they run."""
+    errors: Mapping[str, float]
+    """Of each output."""
+
+    @property
+    def first_departure(self) -> Check | None:
+        return next((check for check in self.layers if check.departs), None)
+
+
+def compare(
+    source: Source,
+    samples: Any = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    plan: Plan | None = None,
+    options: Options | None = None,
+    **keywords: Any,
+) -> Comparison:
+    """Run the plan that ``load`` would follow on one sample, and check each value that it stores."""
+    origin, settings = Origin(source), Options.from_keywords(keywords, options)
+    graph = origin.read()
+    (feed,) = load_samples(graph, samples, shapes, 1, settings.allow_expanded_dims)
+    plan = load_origin(origin, settings, plan).model.plan
+    tapped = replace(settings, debug=True, profiling_enabled=False)
+    program = compile_graph(graph, tapped, plan).program
+    variants = Variants(program, tapped.thread_count, partial(specialize, graph, tapped, plan))
+    sample = Sample.of(graph, [feed[value.name] for value in graph.inputs])
+    results, seen = watch(variants.run, sample.inputs)
+    judge = _Judge(graph, sample)
+    errors = {info.name: judge.total_error(info.name, result) for info, result in zip(program.outputs, results)}
+    return Comparison(plan, tuple(judge.checks(seen)), errors)
+
+
+class _Judge:
+    def __init__(self, source: Graph, sample: Sample) -> None:
+        graph, self._sizes = reference_of(source), sample.sizes
+        self._layers = {name: output.layer for name, output in layer_outputs(source).items()}
+        self._order = {node: number for number, node in enumerate(graph.nodes)}
+        self._exact = trace_graph(graph, *sample)
+        self._values = {value.name: value for value in self._exact}
+        self._known = dict(zip(graph.inputs, sample.inputs))  # What the plan has computed so far.
+
+    def total_error(self, name: str, content: Any) -> float:
+        return relative_error(content, self._exact[self._values[name]])
+
+    def checks(self, seen: Sequence[Sighting]) -> Iterator[Check]:
+        """A value that only the plan has is checked through the next that the source has too."""
+        unchecked: dict[Value, float] = {}
+        for step, routine, result, content, stored in seen:
+            inherited = (unchecked.get(value, 0.0) for value in routine.reads)
+            noise = math.hypot(*inherited, *(noise.size for noise in routine.noises()), NOISES.get(stored, 0.0))
+            if (value := self._values.get(result.name)) is None:
+                unchecked[result] = noise
+                continue
+            noise, expected = max(noise, FLOAT32_ERROR / MARGIN), self._derived(value)
+            if (error := relative_error(content, expected)) > MARGIN * noise:
+                noise = max(noise, self._sensitivity(value, expected, noise))
+            layer = self._layers.get(value.name) or (value.producer or value).name
+            yield Check(step, layer, value.name, error, MARGIN * noise, self.total_error(value.name, content))
+            self._known[value] = content
+
+    def _sensitivity(self, value: Value, expected: Any, noise: float) -> float:
+        """How far the reference itself moves under such noise, as where terms cancel or a rounding is near a tie."""
+        with suppress(InputError):
+            if (change := relative_error(self._derived(value, noise), expected)) < math.inf:
+                return change
+        return 0.0
+
+    def _derived(self, target: Value, noise: float = 0.0) -> Any:
+        """By the reference, from the known values."""
+        arrays, rng = dict(self._known), np.random.default_rng(0)
+        for node in sorted(self._needed(target), key=self._order.__getitem__):
+            given = {value: arrays.get(value, value.constant) for value in node.reads}
+            for value in given if noise else ():
+                # Other constants may be exact by design, as scales of Resize are. Shrinking cannot overflow.
+                if value.dtype == "float32" and (value.constant is None or node.op.startswith("QLinear")):
+                    given[value] = given[value] * rng.choice(np.float32([1, 1 - noise]), np.shape(given[value]))
+            for value, array in zip(node.outputs, evaluate(node, given, self._sizes)):
+                arrays.setdefault(value, array)
+        return arrays.get(target, target.constant)
+
+    def _needed(self, target: Value) -> set[Node]:
+        needed, pending = set(), [target]
+        while pending:
+            if (value := pending.pop()) not in self._known and value.producer and value.producer not in needed:
+                needed.add(value.producer)
+                pending += value.producer.reads
+        return needed

@@ -1,0 +1,53 @@
+"""Products whose weights are kept in 16 bits because the options say so, on any processor and for any size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from stretto.routines.cpu.gemm import Gemm
+from stretto.routines.cpu.precisions import BFLOAT16_NOISE
+from stretto.routines.cpu.product import Blocking, Product
+from stretto.routines.forward import Kernel
+from stretto.routines.routine import Noise, register
+
+NOISES = {"bfloat16": BFLOAT16_NOISE, "float16": BFLOAT16_NOISE / 8}
+LEAST_EXPONENT = -100
+
+
+class ReducedGemm(Gemm):
+    name = "reduced"
+    level = "faster"
+
+    def tiles(self, rows: int) -> list[str]:
+        is_depthwise = self.groups > 1 and self.matrices.w.shape[1] == 1  # Its weights are too few to matter.
+        return super().tiles(rows) if self.machine.reduced_type == self.narrow_type and not is_depthwise else []
+
+    def noises(self) -> Sequence[Noise]:
+        return [Noise(self.layer, NOISES[self.narrow_type], "weights", is_calibrated=False)]
+
+    def estimate(self) -> None:
+        return None
+
+
+@register
+class ReducedBfloat16(ReducedGemm):
+    narrow_type = "bfloat16"
+
+    def weights(self) -> np.ndarray:
+        return super().weights().astype(ml_dtypes.bfloat16).view(np.uint16)
+
+
+@register
+class ReducedFloat16(ReducedGemm):
+    narrow_type = "float16"
+
+    def make_product(self, kernel: Kernel, blocking: Blocking) -> Product:
+        """A column of small weights is raised by a power of two, or they would round to zero."""
+        weights = self.weights()
+        _, exponents = np.frexp(np.abs(weights).max(1))
+        by_column = np.ldexp(np.float32(1), np.clip(exponents, LEAST_EXPONENT, 0))
+        stored = (weights / by_column[:, None]).astype(np.float16)
+        return self.product(kernel, stored, self.matrices.bias(), blocking, by_column)

@@ -1,0 +1,50 @@
+"""Stages that copy out what each step has just computed. They change neither its kernels nor where its tensors lie."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stretto.graph import Value
+from stretto.plan import Step
+from stretto.routines.forward import Forward
+from stretto.routines.routine import Routine
+from stretto.tuning.catalog import Catalog
+from stretto.tuning.selection import describe
+
+
+class Sighting(NamedTuple):
+    """A result of a step, with its axes in the graph's order. ``stored`` is the 16-bit type that it lay in, if any."""
+
+    step: Step
+    routine: Routine
+    value: Value
+    content: Any
+    stored: str
+
+
+_SEEN: ContextVar[list[Sighting]] = ContextVar("seen")
+
+
+def add_tap(catalog: Catalog, routine: Routine, forward: Forward) -> None:
+    step, stored = describe(catalog, routine), {value: place.buffer.stored for value, place in forward.writes.items()}
+
+    def tap(task: int, context: Any) -> None:
+        for value in routine.writes:
+            content = np.array(context[value], value.dtype, order="C") if value in stored else context[value]
+            _SEEN.get().append(Sighting(step, routine, value, content, stored.get(value, "")))
+
+    forward.add("debug", tap)
+
+
+def watch(run: Callable[..., list[Any]], *arguments: Any) -> tuple[list[Any], list[Sighting]]:
+    """Run a program that has taps. With its results comes what they saw, in order."""
+    seen: list[Sighting] = []
+    token = _SEEN.set(seen)
+    try:
+        return run(*arguments), seen
+    finally:
+        _SEEN.reset(token)
