@@ -126,7 +126,8 @@ def test_parameters_are_found_unless_there_are_several():
         path.unlink()
     assert inputs() == 2
     Path("other-symbol.json").touch()
-    assert inputs() == 9
+    with pytest.warns(match="its weights are inputs"):
+        assert inputs() == 9
 
 
 def test_wrong_parameters_are_refused():

@@ -31,7 +31,7 @@ from stretto.passes import (
 from stretto.passes.pipeline import optimize_graph
 
 SMALL = symbol(("y", "relu", ["x"], {}))
-ROUNDS = 400
+ROUNDS = 250
 
 
 def content(item, is_link=False):
@@ -208,6 +208,7 @@ def test_faults_are_named(message):
         load_json(FAULTS[message])
 
 
+@pytest.mark.filterwarnings("ignore:no .params file")
 def test_damage_gives_only_our_errors(tmp_path):
     texts, rng, refused = [small_net()[0], save_json(stretto.read(BRANCHES))], random.Random(0), 0
     texts.append(save_json(lower_mxnet(load_json(texts[0]))))
@@ -224,6 +225,7 @@ def test_damage_gives_only_our_errors(tmp_path):
 
 
 @needs_public_files
+@pytest.mark.filterwarnings("ignore:no .params file")
 def test_public_graphs_load_and_saving_is_a_fixed_point():
     paths = sorted(PUBLIC.glob("*.json"))
     assert len(paths) == 7

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 from stretto.errors import ModelError
@@ -22,6 +23,11 @@ def read_checkpoint(path: Path, params: Path | None) -> Graph:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     if params is not None:
         _bind(graph, params)
+    if missing := _unbound_weights(graph):
+        if params is not None:
+            others = f" and {len(missing) - 1} more of the graph's parameters" if missing[1:] else ""
+            raise ModelError(f"{params} lacks {missing[0]!r}{others}; is it the file of another model?")
+        warnings.warn(f"no .params file lies beside {path}, so its weights are inputs", stacklevel=2)
     return graph
 
 
@@ -34,14 +40,14 @@ def _bind(graph: Graph, params: Path) -> None:
             value.dtype, value.shape, value.constant = array.dtype, array.shape, array
     graph.inputs = [value for value in graph.inputs if value.constant is None]
     graph.symbols = symbols_in(graph.inputs)
-    unbound = set(graph.inputs)
-    missing = [
+
+
+def _unbound_weights(graph: Graph) -> list[str]:
+    unbound = {value for value in graph.inputs if value.name not in graph.defaults}
+    return [
         value.name
         for node in graph.nodes
         if node.domain == MXNET
         for parameter, value in zip(DEFINITIONS[node.op].inputs, node.reads)
         if parameter.name in _LEARNT and value in unbound
     ]
-    if missing:
-        others = f" and {len(missing) - 1} more of the graph's parameters" if missing[1:] else ""
-        raise ModelError(f"{params} lacks {missing[0]!r}{others}; is it the file of another model?")
