@@ -2,8 +2,8 @@
 
     python benchmarks/mxnet_zoo.py ORACLE
 
-ORACLE is a Python that has ``mxnet==1.9.1`` and ``numpy==1.23``. It runs this file too, to export the models and to load
-what ``save_json`` writes for them.
+ORACLE is a Python that has ``mxnet==1.9.1`` and ``numpy==1.23``. It runs this file too, to export the models and
+to load what ``save_json`` writes for them.
 """
 
 import subprocess

@@ -26,9 +26,9 @@ def test_operator_gives_what_mxnet_does(case, results):
     assert [(y.shape, y.dtype) for y in infer_type(infer_shape(graph), [0]).outputs] == [
         (y.shape, y.dtype) for y in expected
     ]
-    lowered = inferred_copy(as_onnx(runnable(graph)))
-    outputs = run_reference(lowered, {value.name: feed[value.name] for value in lowered.inputs})
-    np.testing.assert_allclose([*outputs.values()], expected, rtol=1e-4, atol=1e-5, strict=True)
+    for form in (graph, inferred_copy(as_onnx(runnable(graph)))):
+        outputs = run_reference(form, {value.name: feed[value.name] for value in form.inputs})
+        np.testing.assert_allclose([*outputs.values()], expected, rtol=1e-4, atol=1e-5, strict=True)
 
 
 def shapes(*nodes, **given):

@@ -48,7 +48,7 @@ class Origin:
 
             self.nets = net_entries(preprocess, postprocess)
         if isinstance(source, Checkpoint):
-            source, params = source.graph, params or source.params
+            params, source = params or source.params, source.graph
         self._address, self._params_address = _address_of(source), _address_of(params)
         self._hub = hub.HubFile(self._address) if self._address else None
         self.source, self.edits = self._hub.path if self._hub else source, edits or Edits()

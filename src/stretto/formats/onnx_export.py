@@ -69,9 +69,9 @@ def _opset(domain: str, nodes: Sequence[Node]) -> int:
     if domain not in _OPSETS:
         return max(node.opset or 1 for node in nodes)
     for opset in _OPSETS[domain]:
-        if (misfit := next((node for node in nodes if not _fits(node, opset)), None)) is None:
+        if not (misfits := [node for node in nodes if not _fits(node, opset)]):
             return opset
-    raise ModelError(f"no operator set of ONNX has both the form of {describe(misfit)} and those of the other nodes")
+    raise ModelError(f"no operator set of ONNX has both the form of {describe(misfits[0])} and those of the others")
 
 
 def _fits(node: Node, opset: int) -> bool:
@@ -80,7 +80,7 @@ def _fits(node: Node, opset: int) -> bool:
     if node.opset is not None and (own := schema_of(node.op, node.domain, node.opset)):
         return own.since_version == schema.since_version
     usual = {**defaults(node.op, node.domain), CAPTURES: node.attrs.get(CAPTURES)}
-    return all(key in schema.attributes or np.array_equal(item, usual.get(key)) for key, item in node.attrs.items())
+    return all(key in schema.attributes or repr(item) == repr(usual.get(key)) for key, item in node.attrs.items())
 
 
 class _Exporter:
@@ -94,7 +94,7 @@ class _Exporter:
         own = graph.inputs[: len(graph.inputs) - len(captured)]
         names = dict(zip(graph.inputs[len(own) :], captured))
         values = [value for value in graph.values() if value not in names]
-        names |= {value: self._names.fresh(value.name) for value in values}
+        names |= {value: self._names.fresh(value.name or "unnamed") for value in values}
         arrays = {names[x]: graph.defaults.get(x.name, x.constant) for x in values if x.producer is None}
         tensors = [_tensor(name, array, weights) for name, array in arrays.items() if array is not None]
         inputs, outputs = ([_info(names[value], value) for value in ends] for ends in (own, graph.outputs))
@@ -136,8 +136,8 @@ def _tensor(name: str, array: np.ndarray, weights: dict[str, np.ndarray] | None)
 
 
 def _info(name: str, value: Value) -> onnx.ValueInfoProto:
-    sizes = value.shape and [n if isinstance(n, int) else str(n) if dims.is_symbol(n) else None for n in value.shape]
-    return helper.make_value_info(name, _type(value.container or value.dtype, sizes))
+    sizes = [n if isinstance(n, int) else str(n) if dims.is_symbol(n) else None for n in value.shape or ()]
+    return helper.make_value_info(name, _type(value.container or value.dtype, None if value.shape is None else sizes))
 
 
 def _type(kind: Container | np.dtype | None, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the names of its types)
@@ -91,14 +91,15 @@ def decode(text: str, bodies: Sequence[Graph] = ()) -> Any:
             return record
         if kind in _MESSAGES:
             return _MESSAGES[kind].FromString(content)
-        return {
+        makers: dict[str, Callable[[Any], Any]] = {
             "scalar": lambda array: array[()],
             "dict": dict,
             "bytes": lambda text: base64.b64decode(text, validate=True),
             "dtype": _dtype,
             "array": lambda parts: _array(*parts),
             "subgraph": bodies.__getitem__,
-        }[kind](content)
+        }
+        return makers[kind](content)
 
     try:
         return build(json.loads(text))

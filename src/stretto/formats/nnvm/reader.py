@@ -58,7 +58,7 @@ def _field(record: Mapping[str, Any], key: str, kind: Any, owner: str, default: 
 
 
 def _pick(items: Sequence[Any], index: Any, role: str, things: str = "nodes") -> Any:
-    if type(index) is not int or not 0 <= index < len(items):
+    if not 0 <= _checked(index, int, f"an index in {role}") < len(items):
         raise ValueError(f"{role} has the dangling index {index!r:.40}; the number of {things} is {len(items)}")
     return items[index]
 

@@ -21,7 +21,8 @@ def upgrade(node: Node, version: int, names: Names) -> None:
         del node.attrs["axis"]
     if version < NEWEST:
         variables = {item.name: x for item, x in zip(definition.inputs, node.reads) if x.producer is None}
-        for owner in (node, *(x for x in node.reads if x.producer is None)):
+        owners: list[Node | Value] = [node, *(x for x in node.reads if x.producer is None)]
+        for owner in owners:
             owner.notes = {f"__{key}__" if key in _HIDDEN_KEYS else key: text for key, text in owner.notes.items()}
         for name, variable in variables.items():
             moved = {f"{name}_{key}": f"__{key}__" for key in _HIDDEN_KEYS if f"{name}_{key}" in node.notes}

@@ -20,7 +20,7 @@ from stretto.formats.nnvm.encoding import (
 from stretto.formats.nnvm.upgrade import NEWEST, VERSION
 from stretto.graph import Graph, IndexedGraph, Node, Value
 from stretto.graph.core import symbols_in
-from stretto.graph.indexing import post_order, predecessors, vertex_of
+from stretto.graph.indexing import Vertex, post_order, predecessors, vertex_of
 from stretto.ops.mxnet import MXNET
 
 
@@ -52,13 +52,12 @@ def _graph_attributes(graph: Graph, index: IndexedGraph) -> dict[str, Any]:
     if any(node.domain == MXNET for node in graph.nodes):
         attrs.setdefault(VERSION, NEWEST)
     tagged = {key: [tag, item] for key, item in attrs.items() if (tag := _tag(item))}
+    order: list[Vertex] = [*graph.inputs, *(node for node in graph.nodes if node in index.node_ids)]
     reached = post_order(map(vertex_of, graph.outputs), predecessors)
-    nodes = [node for node in graph.nodes if node in index.node_ids]
-    is_implied = nodes == [x for x in reached if isinstance(x, Node)] and graph.inputs == [
-        x for x in reached if isinstance(x, Value) and x.constant is None
-    ]
+    implied = [x for x in reached if isinstance(x, Node) or x.constant is None]
+    implied.sort(key=lambda vertex: isinstance(vertex, Node))
     extras = {
-        "order": () if is_implied else tuple(index.node_ids[vertex] for vertex in (*graph.inputs, *nodes)),
+        "order": () if order == implied else tuple(index.node_ids[vertex] for vertex in order),
         "guards": graph.guards,
         "symbols": () if [*graph.symbols.items()] == [*symbols_in(graph.inputs).items()] else (graph.symbols,),
         "attrs": {key: item for key, item in attrs.items() if key not in tagged},

@@ -1,4 +1,4 @@
-"""The table of MXNet's operators, and the shape rules that follow from their lowerings."""
+"""The table of MXNet's operators, and the shape rules and references that follow from their lowerings."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from stretto.errors import ModelError
-from stretto.graph import Node, Shape, Value, dims
+from stretto.graph import Graph, Node, Shape, Value, dims
 from stretto.ops.builder import Builder, Tensor, Unsupported
+from stretto.ops.evaluation import run_graph
 from stretto.ops.registry import OPERATORS, Operator, describe
 from stretto.ops.unifier import Unifier, of_rank
 from stretto.system import cached_property
@@ -131,7 +132,7 @@ class Definition:
         shapes = [value.shape for value in node.reads]
         return [*self.expects(SimpleNamespace(**self.attributes(node)), node.output.shape, *shapes)][: len(shapes)]
 
-    def rule(self, node: Node, unifier: Unifier, *shapes: Shape) -> list[Shape | None]:
+    def rule(self, node: Node, unifier: Unifier, *shapes: Shape) -> list[Any]:
         """The shapes that the lowering gives. To it, unknown sizes are ordinary symbols, which keeps them related."""
         for value, expected in zip(node.reads, self.backward(node)):
             merged((value.shape, expected))
@@ -147,6 +148,11 @@ class Definition:
             for y in results
         ]
 
+    def reference(self, *arrays: np.ndarray, node: Node) -> tuple[np.ndarray, ...]:
+        builder = Builder(node.name, str, Unifier())
+        results = self.write(builder, node, [builder.constant(array, None).value for array in arrays])
+        return tuple(run_graph(Graph([], results, builder.nodes), [], {}))
+
 
 DEFINITIONS: dict[str, Definition] = {}
 
@@ -160,7 +166,9 @@ def define(
         definition = Definition(lower, expects)
         for op in ops:
             DEFINITIONS[op] = definition
-            OPERATORS[MXNET, op] = Operator(definition.rule, backward=definition.backward, **traits)
+            OPERATORS[MXNET, op] = Operator(
+                definition.rule, definition.reference, backward=definition.backward, **traits
+            )
         return lower
 
     return register

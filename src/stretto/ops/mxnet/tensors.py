@@ -28,7 +28,8 @@ def reshape(
     if not shape:
         return data.reshape(*(0 if keep_highest and not at else size or -1 for at, size in enumerate(target_shape)))
     step = -1 if reverse else 1
-    axes, codes, sizes = [*range(data.rank)][::step], [*shape][::step], []
+    axes, codes = [*range(data.rank)][::step], [*shape][::step]
+    sizes: list[Any] = []
     while codes:
         taken: list[Any]
         match codes.pop(0):
