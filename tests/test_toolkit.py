@@ -118,6 +118,7 @@ def test_unknown_differs_from_empty_and_from_a_scalar():
         (lambda b, *all: b.BatchNormalization(*all), [_] * 5, (2, 3, 4), [(2, 3, 4), *[(3,)] * 4]),
         (lambda b, *all: b.LayerNormalization(*all), [_] * 3, (2, 3, 4), [(2, 3, 4), (4,), (4,)]),
         (lambda b, table, ids: b.Gather(table, ids), [(9, _), _], (2, 3, 4), [(9, 4), (2, 3)]),
+        (lambda b, x: b.ReduceMean(x, [1]) - x, [_], (3, 4), [(3, 4)]),
         # Addition alone would take the bias for a full tensor.
         (lambda b, x, w, c: b.Conv(x + c, w, c), [(2, 3, 3), (3, 3, 1), _], _, [(2, 3, 3), (3, 3, 1), (3,)]),
     ],
@@ -164,6 +165,17 @@ def test_types_flow_both_ways_but_not_back_through_a_cast():
     assert named(infer_type(infer_type(graph, [0]), [np.int32]), "dtype")["sum"] == np.int32
     with pytest.raises(ModelError, match=r"node 'y'.*'other' is int8"):
         infer_type(graph, {"other": np.int8})
+
+
+def test_control_flow_gives_types_and_takes_shapes_from_its_readers():
+    text = """<ir_version: 9, opset_import: ["": 17]> g (int64 count, float[?, 2] x) => (y) {
+        last, steps = Loop(count, , x) <body = body (int64 i, bool go, state) => (again, next, item) {
+            again = Identity(go) next = Neg(state) item = Identity(state) }>
+        y = Relu(steps) }"""
+    graph = stretto.read(onnx.parser.parse_model(text))
+    graph.inputs[1].shape = _, 2
+    graph = infer_shape(infer_type(graph), {"y": (5, 3, 2)})
+    assert (named(graph, "shape")["steps"], graph.attrs["dtype_num_unknown_nodes"]) == ((5, 3, 2), 0)
 
 
 def test_a_graph_with_unknown_sizes_and_types_runs():

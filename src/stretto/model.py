@@ -45,8 +45,8 @@ class Model:
         state: Mapping[str, str] | None = None,
     ) -> None:
         self.plan, self.options = plan, options
-        self.inputs, self.outputs = program.inputs, program.outputs
-        self._state = None if state is None else State(program, state)
+        self._state = State(program, {} if state is None else state) if state is not None or program.variables else None
+        self.inputs, self.outputs = program.inputs, self._state.outputs if self._state else program.outputs
         self.profile: Profile | None = None
         """The times of its runs, if ``profiling_enabled``."""
         link: Link = Executable
@@ -93,6 +93,17 @@ class Model:
         """With ``debug`` or ``debug_to_file``, one for each output of each layer in the last run."""
         return self._debugger.records if self._debugger else []
 
+    @property
+    def variables(self) -> dict[str, np.ndarray]:
+        """The current contents of the variables that the graph assigns to. Later runs leave these arrays alone."""
+        return self._state.variables() if self._state else {}
+
+    def without_state(self) -> Model:
+        """A model with the same code and weights that keeps nothing, and returns its variables' new contents too."""
+        other = copy.copy(self)
+        other._state, other.outputs = None, self._program.outputs
+        return other
+
     def stream(self) -> Model:
         """A model with the same code and weights, and a fresh state of its own."""
         other = copy.copy(self)
@@ -106,13 +117,17 @@ class Model:
         self._variants.reset()
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write the source model as ordinary ONNX, with the plan and any nets in its metadata."""
+        """Write the source model as ordinary ONNX, with the plan and any nets in its metadata. Variables start from
+        their current contents."""
         from stretto.formats.onnx_export import as_onnx
         from stretto.formats.onnx_writer import write_onnx
         from stretto.graph.fingerprint import fingerprint
 
         joined = self._source.graph()
-        plan, graph = self.plan, as_onnx(source := joined.attrs.get("main", joined))
+        graph = source = joined.attrs.get("main", joined)
+        if contents := self.variables:
+            graph = replace(graph, defaults=graph.defaults | contents, attrs={"metadata": graph.attrs["metadata"]})
+        plan, graph = self.plan, as_onnx(graph)
         if plan.fingerprint and graph is not source:
             plan = replace(plan, fingerprint=fingerprint(graph))
         write_onnx(graph, path, self._program.nets | ({} if plan.is_default else {METADATA_KEY: plan.to_json()}))

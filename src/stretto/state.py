@@ -24,10 +24,11 @@ class State:
     def __init__(self, program: Program, links: Mapping[str, str]) -> None:
         if not isinstance(links, Mapping):
             raise OptionError(f"state must map output names to input names, not be a {type(links).__name__}")
-        self._variables = Variables.from_json(program.variables) if program.variables else None
-        updates, shown = self._variables or ({}, {info.name: info.name for info in program.outputs})
+        self._updates, shown = Variables.from_json(program.variables) if program.variables else ({}, {})
+        recorded = {*self._updates.values(), *shown.values()}
+        self._shown = shown = shown | {y.name: y.name for y in program.outputs if y.name not in recorded}
         self.outputs = [replace(program.outputs[_find(program.outputs, y, "output")], name=n) for n, y in shown.items()]
-        self.links = links = {output: name for name, output in updates.items()} | dict(links)
+        self.links = links = {output: name for name, output in self._updates.items()} | dict(links)
         self._program = program
         self._pairs = [
             (_find(program.outputs, y, "output"), _find(program.inputs, x, "input")) for y, x in links.items()
@@ -47,20 +48,14 @@ class State:
             self.kept = {name: results[output] for output, name in self.links.items()}
             for array in self.kept.values():
                 array.flags.writeable = False
-            return {name: results[y] for name, y in self._variables.outputs.items()} if self._variables else results
+            return {name: results[y] for name, y in self._shown.items()} if self._updates else results
         finally:
             self._lock.release()
 
     def variables(self) -> Arrays:
-        """Before the first call, one has no content if that depends on the feed."""
-        known, contents = self._program.defaults | self.kept, {}
-        for info in self._program.inputs:
-            if not (self._variables and info.name in self._variables.updates):
-                continue
-            if info.name in known:
-                contents[info.name] = known[info.name].view()
-            elif info.shape is not None and all(isinstance(size, int) for size in info.shape):
-                contents[info.name] = np.zeros(info.shape, info.dtype)  # type: ignore[arg-type]
+        """Before the first call, one of an open size may have no content."""
+        known = self._program.defaults | self.kept
+        contents = {name: known[name].view() for name in self._updates if name in known}
         for array in contents.values():
             array.flags.writeable = False
         return contents

@@ -22,11 +22,11 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, operators and parameters."""
     origin = Origin(model)
-    graph = origin.read()
     if ir and layers:
         raise stretto.OptionError("--ir and --layers are different listings; give one of them")
     if ir:
-        return _show_ir(graph)
+        return _show_ir(origin.read_as_written())
+    graph = origin.read()
     opsets = graph.attrs["source"].skeleton.opset_import
     nodes = [*_all_nodes(graph)]
     values = {*(value for node in nodes for value in node.reads), *graph.outputs}

@@ -53,12 +53,12 @@ class InferenceSession:
             loaded = load_origin(origin := Origin(path_or_bytes, edits, preprocess=[], postprocess=[]), settings)
         except ModelError as error:
             raise _refusal(origin, error) from error
-        self.stretto_model, interface = loaded.model, loaded.interface
+        self.stretto_model, interface = loaded.model.without_state(), loaded.interface
         self._inputs_meta, self._overridable_initializers = (
             [NodeArg(name, kind, tuple(shape or ())) for name, kind, shape in interface[role]]
             for role in ("inputs", "optional_inputs")
         )
-        inferred = {info.name: info for info in loaded.model.outputs}
+        inferred = {info.name: info for info in self.stretto_model.outputs}
         names = {size for arg in self._inputs_meta for size in arg.shape}
         self._outputs_meta = [_output(inferred[name], kind, shape, names) for name, kind, shape in interface["outputs"]]
         self._model_meta = ModelMetadata(**interface["metadata"])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
+import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -60,26 +61,22 @@ def _propagate(
     is_late: Callable[[Node], bool],
 ) -> None:
     """Refine the nodes until nothing changes, returning only to those around a value whose ``state`` has changed."""
-    around: dict[Value, list[Node]] = {}
-    queues: tuple[deque[Node], deque[Node]] = deque(), deque()
-    queued: set[Node] = set()
-
-    def enqueue(node: Node) -> None:
-        if node not in queued:
-            queued.add(node)
-            queues[is_late(node)].append(node)
-
-    for node in [*nodes][::-1]:
-        enqueue(node)
+    order = [*nodes]
+    around: dict[Value, list[int]] = {}
+    for place, node in enumerate(order):
         for value in _ports(node):
-            around.setdefault(value, []).append(node)
-    while queued:
-        queued.remove(node := (queues[0] or queues[1]).popleft())
-        before = {value: state(value) for value in _ports(node)}
-        refine(node)
-        for value, old in before.items():
-            for other in around[value] if state(value) != old else ():
-                enqueue(other)
+            around.setdefault(value, []).append(place)
+    # Of the late nodes the earliest goes first, since what follows from it spares the others their guesses.
+    turns = [(True, place) if is_late(node) else (False, -place) for place, node in enumerate(order)]
+    queue, queued = sorted(turns), set(range(len(order)))
+    while queue:
+        queued.remove(place := abs(heapq.heappop(queue)[1]))
+        before = {value: state(value) for value in _ports(order[place])}
+        refine(order[place])
+        for other in (other for value, old in before.items() if state(value) != old for other in around[value]):
+            if other not in queued:
+                queued.add(other)
+                heapq.heappush(queue, turns[other])
 
 
 def _may_broadcast(node: Node) -> bool:
@@ -101,11 +98,13 @@ def _refine_shapes(node: Node, unifier: Unifier) -> None:
     _check_outputs(node, unifier)
     if not (operator := find(node)):
         return
+    unranked = [value for value in node.reads if value.shape is None]
     try:
         for value, shape in zip(node.inputs, operator.backward(node) if operator.backward else ()):
             if value is not None:
                 merge_shape(value, shape, unifier)
-        if any(None in (value.shape or ()) for value in node.reads):
+        # A new rank brings the node back here, once surer rules have had their turn.
+        if all(x.shape is None for x in unranked) and any(None in (x.shape or ()) for x in node.reads):
             _solve_inputs(node, operator, unifier)
     except (ValueError, IndexError) as error:
         raise shape_conflict(node, error) from error
@@ -115,7 +114,9 @@ def _solve_inputs(node: Node, operator: Operator, unifier: Unifier) -> None:
     """The operator's own rule relates the unknown sizes of its inputs to each other and to its outputs."""
     given = {value: unifier.shape(value) for value in node.inputs}
     with unifier.solving() as solution:
-        for value, shape in zip(node.outputs, operator.shapes(node, unifier, [given[x] for x in node.inputs])):
+        for value, shape in zip(
+            node.outputs, operator.shapes(_detached(node), unifier, [*map(given.get, node.inputs)])
+        ):
             for size, known in zip(shape or (), value.shape or ()):
                 if known is not None:
                     unifier.same(size, known)
@@ -125,11 +126,22 @@ def _solve_inputs(node: Node, operator: Operator, unifier: Unifier) -> None:
             merge_shape(x, [None if is_unknown(size) else size for size in solved], unifier)
 
 
+def _detached(node: Node) -> Node:
+    """A twin with outputs of its own, since the rules of control flow write to them."""
+    return replace(node, outputs=[replace(value) for value in node.outputs])
+
+
 def _refine_types(node: Node) -> None:
     try:
         for group, fixed in _alike(node):
             _share_type(group, fixed)
-        for value, dtype in zip(node.outputs, output_types(node)):
+        types = output_types(node)
+        if any(dtype is None for dtype in types) and all(x.dtype is not None or x.container for x in node.reads):
+            infer_outputs(twin := _detached(node), Unifier())  # Bodies and containers give types along with shapes.
+            types = [value.dtype for value in twin.outputs]
+            for value, inferred in zip(node.outputs, twin.outputs):
+                value.container = inferred.container
+        for value, dtype in zip(node.outputs, types):
             _share_type([value], dtype)
     except ValueError as error:
         given = ", ".join("?" if value.dtype is None else value.dtype.name for value in node.reads)

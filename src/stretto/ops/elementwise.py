@@ -21,10 +21,11 @@ from stretto.ops.unifier import broadcast_shape, keeps_rank, of_rank, rank_of, s
 
 
 def _like_output(node: Node) -> list[Any]:
-    """An operand of unknown rank is taken not to be broadcast. A constant may well be, so it tells nothing."""
+    """The first operand of unknown rank is taken not to be broadcast. A constant may well be, so it tells nothing."""
     rank = rank_of(node.output, *(value for value in node.reads if value.constant is None and value.shape))
     operands = node.reads[:1] if node.op in ("Clip", "PRelu") else node.reads
-    return [of_rank(rank) if value.shape is None else None for value in operands]
+    first = next((value for value in operands if value.shape is None), None)
+    return [of_rank(rank) if value is first else None for value in operands]
 
 
 def elementwise(op: str, dtype: TypeRule = first_type, **traits: Any) -> Callable[[Reference], Reference]:

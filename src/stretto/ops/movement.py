@@ -174,7 +174,11 @@ def _transpose_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
     return tuple(x[axis] for axis in node.attrs["perm"])
 
 
-@operator("Transpose", _transpose_shape, moves=True, backward=keeps_rank())
+def _transpose_rank(node: Node) -> list[Any]:
+    return [of_rank(len(node.attrs.get("perm") or ()) or rank_of(node.output))]
+
+
+@operator("Transpose", _transpose_shape, moves=True, backward=_transpose_rank)
 def transpose(x: Array, *, perm: Sequence[int] | None) -> Array:
     return x.transpose(perm or None)
 

@@ -83,7 +83,9 @@ def _lowered(node: Node, names: Names, unifier: Unifier) -> list[Node]:
     results = DEFINITIONS[node.op].write(builder, node, node.reads)
     computed = [builder.Identity(Tensor(builder, y)).value if y in node.inputs else y for y in results]
     twins = dict(zip(computed, node.outputs))
+    versions = {node.inputs[at]: version for at, version in node.versions.items() if at not in node.mutates}
     for step in builder.nodes:
+        step.versions = {at: versions[value] for at, value in enumerate(step.inputs) if value in versions}
         step.name = node.name if step is builder.nodes[-1] else names.fresh(step.name)
         step.outputs, step.origins, step.notes = [twins.get(y, y) for y in step.outputs], (step.name,), node.notes
         for value in step.outputs:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from stretto.errors import ModelError
 from stretto.graph import Graph
@@ -15,8 +17,7 @@ from stretto.passes.annotation import infer_shape, infer_type
 from stretto.passes.devices import check_devices
 from stretto.passes.mutation import without_mutation
 from stretto.passes.mxnet import lower_mxnet
-
-VARIABLES_KEY = "stretto.variables"
+from stretto.variables import VARIABLES_KEY, Variables
 
 
 def runnable(graph: Graph) -> Graph:
@@ -24,8 +25,7 @@ def runnable(graph: Graph) -> Graph:
 
     The metadata tells how outputs update variables.
     """
-    has_writes = any(node.mutates for node in graph.nodes)
-    if "source" in graph.attrs and not has_writes:
+    if "source" in graph.attrs and not _has_writes(graph):
         return graph
     check_devices(graph)
     graph = lower_mxnet(graph)
@@ -35,7 +35,7 @@ def runnable(graph: Graph) -> Graph:
             raise ModelError(f"the type of the input {untyped[0]!r} is unknown; give it to infer_type")
     if any(None in (value.shape or ()) for value in graph.inputs):
         graph = infer_shape(graph)
-    graph = _with_updates(graph) if has_writes else copy_graph(graph)
+    graph = _with_updates(graph) if _has_writes(graph) else copy_graph(graph)
     for index in range(len(graph.inputs)):
         open_unknown_sizes(graph, index)
     for node in graph.nodes:
@@ -45,8 +45,16 @@ def runnable(graph: Graph) -> Graph:
     return graph
 
 
+def _has_writes(graph: Graph) -> bool:
+    return any(node.mutates for node in graph.nodes)
+
+
 def _with_updates(graph: Graph) -> Graph:
     pure, updates = without_mutation(graph)
     outputs = {value.name: updates.get(value.name, value.name) for value in graph.outputs}
-    metadata = {VARIABLES_KEY: json.dumps({"updates": updates, "outputs": outputs})}
+    for value in pure.inputs:
+        shape: Any = value.shape
+        if value.name in updates and shape is not None and all(isinstance(size, int) for size in shape):
+            pure.defaults.setdefault(value.name, np.zeros(shape, value.dtype))
+    metadata = {VARIABLES_KEY: Variables(updates, outputs).to_json()}
     return replace(pure, attrs={"metadata": graph.attrs.get("metadata", {}) | metadata})
