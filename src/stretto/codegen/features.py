@@ -47,7 +47,7 @@ X86 = Architecture(
         **_in_word(LEAF_7_EBX, bmi=3, avx2=5, bmi2=8, avx512dq=17, avx512cd=28, avx512bw=30, avx512vl=31),
         **_in_word(LEAF_7_ECX, avx512vbmi=1, avx512vnni=11),
         **_in_word(LEAF_7_1_EAX, avxvnni=4, avx512bf16=5),
-        **_in_word(EXTENDED_ECX, lzcnt=5, prfchw=8),
+        **_in_word(EXTENDED_ECX, lzcnt=5),
         "avx": {LEAF_1_ECX: 1 << 28, XCR0: 0b110},
         "avx512f": {LEAF_7_EBX: 1 << 16, XCR0: 0b111 << 5},
     },
