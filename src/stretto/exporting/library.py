@@ -153,10 +153,8 @@ class Library:
         worker[Worker.POOL], worker[Worker.NUMBER] = instance.pool.word(), thread
         call("sem_init", (worker + Worker.SEMAPHORE).word(), 0, 0)
         instance.pool[Pool.WORKERS + thread * LINE_WORDS + 1] = (worker + Worker.SEMAPHORE).word()
-        serve = address_of(self._private("serve"))
-        has_started = _as_int(call("pthread_create", (worker + Worker.PTHREAD).word(), 0, serve, worker.word())).equals(
-            0
-        )
+        identity, serve = (worker + Worker.PTHREAD).word(), address_of(self._private("serve"))
+        has_started = _as_int(call("pthread_create", identity, 0, serve, worker.word())).equals(0)
         own[Own.STARTED] += has_started.to("int64")
         return has_started
 
