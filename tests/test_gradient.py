@@ -1,10 +1,13 @@
 """The gradient pass: its parameters, its errors, and the graphs that it makes."""
 
+import re
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import stretto
 from stretto import InputError, ModelError, OptionError
@@ -86,6 +89,17 @@ def test_a_tuned_gradient_is_saved_with_its_plan(tmp_path):
     loaded = stretto.load(tmp_path / "gradient.onnx")
     assert loaded.plan.time == tuned.plan.time
     np.testing.assert_array_equal(loaded.run(feed)["w4_grad"], tuned.run(feed)["w4_grad"])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["kinked", "shift"])
+def test_tuning_allows_for_kinks_and_for_gradients_that_are_zero_but_for_rounding(name):
+    b, w = GraphBuilder(), normal(300, 40)
+    x, shift = b.variable("kinked", (8, 300)), b.variable("shift", (8, 1))
+    y = b.Relu(x @ w - (normal(8, 300).astype(float) @ w).astype(np.float32)) if name == "kinked" else x @ w * 0.1
+    feed = {"kinked": normal(8, 300), "shift": normal(8, 1) * (name == "shift"), "dy": normal(8, 40)}
+    backward = gradient(b.graph(y := b.Softmax(y + shift)), y, name, "dy", keep=y)
+    assert (stretto.tune(backward, [feed], time_budget=0).plan.error > 0.01) == (name == "kinked")
 
 
 def test_two_losses_are_summed_and_a_blocked_input_gets_zeros():
@@ -248,3 +262,35 @@ def test_errors_name_the_cause(changes, error, message):
     b.assign(x, x + 1)
     with pytest.raises(error, match=message):
         gradient(b.graph(y, padded, b.Exp(x, name="stale")), **{"ys": "y", "xs": "x"} | changes)
+
+
+def run_example(name, *args):
+    command = [sys.executable, EXAMPLES / f"{name}.py", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    """A model that sees only the top half of a picture, and a folder each of reddish and of bluish pictures."""
+    b = GraphBuilder()
+    x = b.Relu(b.Conv(b.variable("image", (1, 3, 16, 16)).part(2, 0, 8), normal(8, 3, 1, 1)))
+    stretto.load(b.graph(b.Flatten(b.GlobalAveragePool(x)) @ normal(8, 5))).save(tmp_path / "model.onnx")
+    for name, colour in (("red", (200, 60, 60)), ("blue", (60, 60, 200))):
+        (tmp_path / name).mkdir()
+        for number, noise in enumerate(normal(3, 20, 24, 3)):
+            Image.fromarray(np.uint8(colour + 10 * noise)).save(tmp_path / name / f"{number}.png")
+    return tmp_path / "model.onnx"
+
+
+def test_the_saliency_example_lights_what_the_model_sees(classifier, tmp_path):
+    run_example("saliency", classifier, tmp_path / "red/0.png", tmp_path / "map.png", "--samples", 2)
+    heat = np.asarray(Image.open(tmp_path / "map.png"))[:, 16:]
+    assert heat[:8].mean() > 50 and not heat[8:].any()
+
+
+def test_the_fine_tuning_example_lowers_the_loss(classifier, tmp_path):
+    output = run_example("fine_tune", classifier, tmp_path, tmp_path / "tuned.onnx")
+    losses = [*map(float, re.findall(r"loss (\S+)", output))]
+    assert losses[-1] < losses[0] / 3
+    blue = np.broadcast_to(np.float32([-1, -1, 1.7])[:, None, None], (1, 3, 16, 16))
+    assert stretto.load(tmp_path / "tuned.onnx").run({"image": blue})["log_probabilities"].argmax() == 0

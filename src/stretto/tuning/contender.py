@@ -37,9 +37,10 @@ class Contender:
         return self._frame.run(sample.inputs, None, sample.inherited(self._graph))[: len(judged(self._graph))]
 
     def check(self, expected: Expected) -> None:
-        """Set ``error``, from samples and their reference outputs."""
+        """Set ``error``, from samples and those of their reference outputs that count."""
         names = [info.name for info in self.program.outputs]
-        pairs = [(y, outputs[name]) for sample, outputs in expected for name, y in zip(names, self.run(sample))]
+        results = [(zip(names, self.run(sample)), outputs) for sample, outputs in expected]
+        pairs = [(y, outputs[name]) for named, outputs in results for name, y in named if name in outputs]
         self.error = max((relative_error(*pair) for pair in pairs), default=0.0)
 
     def take_turn(self, groups: Sequence[Sequence[Sample]]) -> None:

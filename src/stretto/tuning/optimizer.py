@@ -31,10 +31,11 @@ from stretto.tuning.rehearsal import rehearse, rehearsed_costs
 from stretto.tuning.screening import Fault
 from stretto.tuning.search import greedy
 from stretto.tuning.selection import Priced, Selection, estimated, has_own, identity, select
-from stretto.tuning.ties import reference_of, tie_error
+from stretto.tuning.ties import reference_of, tie_error, without_noise
 
 MARGIN = 3  # Leaves room for inputs that the check did not see.
 CHECKED_SAMPLES = 2
+NOISE = 0.1  # An output with such an error may be nothing but rounding.
 ORDINARY_ERRORS = {None: FLOAT32_ERROR, "float16": 0.03, "bfloat16": 0.2}  # By the type that layers are reduced to.
 
 # If a plan is not accurate enough, it is tried without plug-ins. Then the routines that round differently go, the least
@@ -82,6 +83,8 @@ class Optimizer:
         plan_seconds = 1.2 * (time.monotonic() - began) + 0.5  # To compile and time one more plan.
         default.run(profiler.samples[0])
         default.check(expected := self._expected(self._checked_samples()))
+        if default.error > NOISE:
+            default.check(expected := without_noise(profiler.source, expected))
         ties = cached(lambda: tie_error(profiler.source, expected))  # It takes more runs of the reference.
         is_forced = is_lossy and any(step.narrow_type for step in default.plan.walk())  # By the options' routines.
         mark, starts = fingerprint(profiler.source), with_tuned_bodies(profiler, default, deadline, _tuned)

@@ -1,14 +1,15 @@
-"""What a plan is checked against, in a model that rounds its activations to integers or to float16."""
+"""What a plan is checked against, in a model that rounds or compares its activations."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from stretto.graph import Graph, Node, Value
 from stretto.metrics import relative_error
-from stretto.ops.evaluation import evaluate
+from stretto.ops.evaluation import evaluate, run_graph
 from stretto.options import FLOAT32_ERROR
 from stretto.passes.half_precision import widen_halves
 from stretto.passes.inference import inferred_copy
@@ -17,6 +18,9 @@ from stretto.tuning.preparation import Sample
 
 # The input whose last bits decide which way each rounds.
 _DECISIVE = {"QuantizeLinear": 0, "DynamicQuantizeLinear": 0, "QLinearConv": 6, "QLinearMatMul": 6}
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+_PRODUCT_SHARE = 0.01  # Of the error that a whole float32 plan may have, what one product usually has.
 
 
 def reference_of(source: Graph) -> Graph:
@@ -27,16 +31,39 @@ def reference_of(source: Graph) -> Graph:
 
 def tie_error(source: Graph, expected: Expected) -> float:
     """The error that ties explain: twice as far as the outputs move if whatever is rounded was first off by what
-    float32 plans may be. A number near a tie then lands a whole step away, and upsets more ties in later layers."""
+    float32 plans may be. A number near a tie then lands a whole step away, and upsets more ties in later layers.
+
+    A comparison, such as a gradient makes for each ReLU, is likewise upset by the errors of the products before it.
+    """
     reference = reference_of(source)
-    if not any(map(_rounded, reference.nodes)):
+    if not any(_rounded(node) or _compares(node) for node in reference.nodes):
         return 0.0
-    return 2 * max(
+    errors = (
         relative_error(array, outputs[value.name])
         for sample, outputs in expected
         for size in (FLOAT32_ERROR, -FLOAT32_ERROR)
         for value, array in zip(judged(reference), _nudged_run(reference, sample, size))
+        if value.name in outputs
     )
+    return 2 * max(errors, default=0.0)
+
+
+def without_noise(source: Graph, expected: Expected) -> Expected:
+    """Without the outputs that are zero but for rounding, such as the gradient of the bias of attention's keys."""
+    reference = reference_of(source)
+
+    def meaningful(sample: Sample, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        exact = dict(zip((value.name for value in reference.outputs), run_graph(reference, *sample, wide=True)))
+        return {
+            name: y for name, y in outputs.items() if not 1 / FLOAT32_ERROR < relative_error(y, exact[name]) < np.inf
+        }
+
+    return [(sample, meaningful(sample, outputs)) for sample, outputs in expected]
+
+
+def _compares(node: Node) -> bool:
+    is_comparison = node.op in _COMPARISONS or (node.op == "MaxPool" and len(node.outputs) > 1)
+    return is_comparison and any(value.producer and value.dtype == "float32" for value in node.reads)
 
 
 def _rounded(node: Node) -> Value | None:
@@ -49,10 +76,17 @@ def _rounded(node: Node) -> Value | None:
 def _nudged_run(graph: Graph, sample: Sample, size: float) -> list[Any]:
     arrays, rng = dict(zip(graph.inputs, sample.inputs)), np.random.default_rng(0)
     last_reader = {value: node for node in graph.nodes for value in node.reads if value not in graph.outputs}
+    compares = any(map(_compares, graph.nodes))
+
+    def nudged(x: Any, by: float) -> np.ndarray:
+        return (x * (1 + rng.choice([by, -by], np.shape(x)))).astype(np.float32)
+
     for node in graph.nodes:
         given: dict[Value, Any] = {value: arrays.get(value, value.constant) for value in node.reads}
         if value := _rounded(node):
-            given[value] = (given[value] * (1 + rng.choice([size, -size], np.shape(given[value])))).astype(np.float32)
+            given[value] = nudged(given[value], size)
+        elif compares and node.op in _PRODUCTS and (value := node.input(0)).dtype == "float32":
+            given[value] = nudged(given[value], size * _PRODUCT_SHARE)
         arrays.update(zip(node.outputs, evaluate(node, given, sample.sizes)))
         for value in given:
             if last_reader.get(value) is node:
