@@ -130,6 +130,11 @@ def test_compare_tells_the_rounding_of_a_tolerance_from_a_fault(planted):
     assert stretto.compare(chain(5), samples, plan=plan, options=options).first_departure.layer == "v3"
 
 
+def test_compare_allows_for_narrow_steps_in_a_body():
+    comparison = stretto.compare(BRANCHES, {"x": normal(2, 16), "c": np.array(True)}, reduce_fp32_to_bf16=True)
+    assert comparison.layers[1].error > 1e-4 and comparison.first_departure is None
+
+
 def test_compare_allows_for_terms_that_cancel():
     nodes = [node("MatMul", "x w", "a"), node("Sub", "a near", "y")]
     x, w = normal(4, 200), normal(200, 20)

@@ -89,6 +89,13 @@ def test_activations_are_stored_in_float16_only_where_they_are_sure_to_fit():
     assert stored(model) == {"t": "float16"} and 2e-5 < error_of(model, bounded, {"x": normal(4, 32)}) < 1e-3
 
 
+def test_positions_and_angles_stay_float32():
+    nodes = [node("MatMul", "x rates", "angles"), node("Concat", "angles angles", "both", axis=0)]
+    source = rows(*nodes, node("Sin", "both", "y"), rates=normal(32, 32))
+    source.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 8
+    assert error_of(stretto.load(source, **BF16), source, {"x": 100 * normal(4, 32)}) < 1e-3
+
+
 def test_storage_in_bfloat16_neither_makes_nor_hides_infinities():
     source = rows(node("Neg", "x", "n"), node("Concat", "n n", "c", axis=0), node("Abs", "c", "y"))
     source.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 8

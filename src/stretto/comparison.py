@@ -26,6 +26,7 @@ from stretto.options import FLOAT32_ERROR, Options
 from stretto.origin import Origin, Source
 from stretto.plan import Plan, Step
 from stretto.routines.cpu.reduced import NOISES
+from stretto.routines.forward import STORES
 from stretto.runtime.variants import Variants
 from stretto.tuning.compiler import compile_graph, specialize
 from stretto.tuning.preparation import Sample
@@ -85,13 +86,15 @@ def compare(
     variants = Variants(program, tapped.thread_count, partial(specialize, graph, tapped, plan))
     sample = Sample.of(graph, [feed[value.name] for value in graph.inputs])
     results, seen = watch(variants.run, sample.inputs)
-    judge = _Judge(graph, sample)
+    judge = _Judge(graph, sample, plan)
     errors = {info.name: judge.total_error(info.name, result) for info, result in zip(program.outputs, results)}
     return Comparison(plan, tuple(judge.checks(seen)), errors)
 
 
 class _Judge:
-    def __init__(self, source: Graph, sample: Sample) -> None:
+    def __init__(self, source: Graph, sample: Sample, plan: Plan) -> None:
+        self._bodies = {step.values: step.bodies for step in plan.steps}
+        self._reduced_noise = NOISES.get(plan.reduced_type or "", 0.0)
         graph, self._sizes = reference_of(source), sample.sizes
         self._layers = {name: output.layer for name, output in layer_outputs(source).items()}
         self._order = {node: number for number, node in enumerate(graph.nodes)}
@@ -105,9 +108,9 @@ class _Judge:
     def checks(self, seen: Sequence[Sighting]) -> Iterator[Check]:
         """A value that only the plan has is checked through the next that the source has too."""
         unchecked: dict[Value, float] = {}
-        for step, routine, result, content, stored in seen:
-            inherited = (unchecked.get(value, 0.0) for value in routine.reads)
-            noise = math.hypot(*inherited, *(noise.size for noise in routine.noises()), NOISES.get(stored, 0.0))
+        for step, reads, result, content, stored in seen:
+            inherited = (unchecked.get(value, 0.0) for value in reads)
+            noise = math.hypot(*inherited, *self._noises(step), NOISES.get(stored, 0.0))
             if (value := self._values.get(result.name)) is None:
                 unchecked[result] = noise
                 continue
@@ -117,6 +120,13 @@ class _Judge:
             layer = self._layers.get(value.name) or (value.producer or value).name
             yield Check(step, layer, value.name, error, MARGIN * noise, self.total_error(value.name, content))
             self._known[value] = content
+
+    def _noises(self, step: Step) -> Iterator[float]:
+        """Those of its bodies too. A body that is compiled when it is first called has no plan here."""
+        inner = [each for body in self._bodies.get(step.values, {}).values() for each in body.walk()]
+        yield from (size for each in (step, *inner) for _, size in each.noises.values())
+        yield from (NOISES[str(each.params[STORES])] for each in inner if STORES in each.params)
+        yield self._reduced_noise * step.routine.endswith("/control")
 
     def _sensitivity(self, value: Value, expected: Any, noise: float) -> float:
         """How far the reference itself moves under such noise, as where terms cancel or a rounding is near a tie."""

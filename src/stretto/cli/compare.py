@@ -40,7 +40,7 @@ def compare(
     show_facts(precision(comparison.plan) | errors)
     if first := comparison.first_departure:
         step = first.step
-        others = f", with {', '.join(name for name in step.layers if name != first.layer)}" * (len(step.layers) > 1)
+        others = f", fused from {step.layers[0]!r} on" if step.layers[1:] else ""
         raise stretto.PlanError(
             f"the first layer that departs is {first.layer!r} ({step.op} by {step.routine}{others}): "
             f"its error is {first.error:.1e}, and rounding explains {first.allowed:.1e}"

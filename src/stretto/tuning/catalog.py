@@ -17,7 +17,7 @@ from stretto.routines.descriptor import Restriction
 from stretto.routines.layout import is_plain
 from stretto.routines.naive import Naive
 from stretto.routines.routine import ROUTINES, Machine, Params, Recipe, Refusal, Routine
-from stretto.tuning.ranges import holds_weights
+from stretto.tuning.ranges import holds_weights, needing_all_digits
 from stretto.tuning.screening import Check, Screen, built_in_names, check_recipe
 
 SERIAL = "serial"
@@ -80,6 +80,8 @@ class Catalog:
         readers, outputs = graph.consumers().items(), set(graph.outputs)
         self._only_reader = {value: nodes[0] for value, nodes in readers if len(nodes) == 1 and value not in outputs}
         self._restricted: set[Node] = set()
+        self.unreduced = needing_all_digits(graph) if machine.reduced_type else set()
+        """The values that stay float32 under a reduced type, whatever their range."""
         try:
             self.offers = {layer: self._permitted(layer) for layer in graph.nodes}
         except OptionError as error:
@@ -137,7 +139,7 @@ class Catalog:
         if routine.is_fast_math() and not machine.fast_math:
             return False
         if dtype == machine.reduced_type:
-            return holds_weights(layer, dtype)
+            return holds_weights(layer, dtype) and self.unreduced.isdisjoint(layer.inputs[1:2])
         return not dtype or machine.is_lossy or self._restriction.names_type(self.numbers[layer], dtype)
 
     def _offer(self, routine: type[Routine], layers: tuple[Node, ...]) -> Offer | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +17,7 @@ LEAST_BOUND = 2.0**-6  # Values that are all smaller would have few digits left 
 
 PRODUCTS = {"Linear", "Conv", "ConvTranspose"}
 POLES = {"Log", "Div", "Reciprocal", "Pow"}
+DELICATE = {"Floor", "Ceil", "Round", "Mod", "Equal", "Sin", "Cos", "Tan"}  # These take positions, counts and angles.
 WITHIN_ONE = {"Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Sin", "Cos", "Softmax"}
 WITHIN_FIRST = {
     *VIEWS, "Gather", "DepthToSpace", "SpaceToDepth", "MaxPool", "AveragePool", "ReduceMean", "ReduceMax", "ReduceMin",
@@ -31,15 +32,26 @@ def holds_weights(layer: Node, dtype: str) -> bool:
     return all(_peak(value) <= _largest(dtype) for value in layer.inputs if value and value.constant is not None)
 
 
+def needing_all_digits(graph: Graph) -> set[Value]:
+    """The values that lead to whole numbers or angles, where a small relative error changes the result entirely."""
+    return _leading_to(graph, lambda term: term.op in DELICATE or (term.op == "Cast" and "int" in term.dtype))
+
+
 def beyond_float16(graph: Graph) -> set[Value]:
-    """The computed values that may overflow, or whose underflow to zero could end in an infinity."""
-    bounds, found = _bounds(graph), set()
+    """The values that may overflow, or whose underflow to zero could end in an infinity."""
+    unfit = {value for value, bound in _bounds(graph).items() if not LEAST_BOUND <= bound <= _largest("float16")}
+    return unfit | _leading_to(graph, lambda term: term.op in POLES)
+
+
+def _leading_to(graph: Graph, is_wanted: Callable[[Term], bool]) -> set[Value]:
+    """The values from which such a term is computed, back to the weights of the nearest product."""
+    found: set[Value] = set()
     for layer in reversed(graph.nodes):
         formulas = [formula for formula in (layer.attrs.get("formula"), layer.epilogue) if formula]
-        ops = {layer.op}.union(*(formula.ops for formula in formulas))
-        if not (ops.isdisjoint(POLES) and found.isdisjoint(layer.outputs)):
-            found.update(layer.extras if layer.op in PRODUCTS else layer.reads)
-    return found | {value for value, bound in bounds.items() if not LEAST_BOUND <= bound <= _largest("float16")}
+        terms = [Term(layer.op, str(layer.output.dtype)), *(term for formula in formulas for term in formula.terms)]
+        if any(map(is_wanted, terms)) or not found.isdisjoint(layer.outputs):
+            found.update([layer.input(1), *layer.extras] if layer.op in PRODUCTS else layer.reads)
+    return found
 
 
 def _bounds(graph: Graph) -> dict[Value, float]:

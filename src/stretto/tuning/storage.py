@@ -26,7 +26,8 @@ def storing(step: Routine, dtype: object) -> Routine:
 
 def with_reduced_storage(catalog: Catalog, steps: Sequence[Routine], dtype: str) -> list[Routine]:
     """The steps, with every result stored in this type that is sure to fit. Bfloat16 has the range of float32."""
-    return with_narrow_storage(catalog, steps, dtype, 0, beyond_float16(catalog.graph) if dtype == "float16" else ())
+    wide = catalog.unreduced | (beyond_float16(catalog.graph) if dtype == "float16" else set())
+    return with_narrow_storage(catalog, steps, dtype, 0, wide)
 
 
 def with_narrow_storage(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class Sighting(NamedTuple):
     """A result of a step, with its axes in the graph's order. ``stored`` is the 16-bit type that it lay in, if any."""
 
     step: Step
-    routine: Routine
+    reads: Collection[Value]
     value: Value
     content: Any
     stored: str
@@ -35,7 +35,7 @@ def add_tap(catalog: Catalog, routine: Routine, forward: Forward) -> None:
     def tap(task: int, context: Any) -> None:
         for value in routine.writes:
             content = np.array(context[value], value.dtype, order="C") if value in stored else context[value]
-            _SEEN.get().append(Sighting(step, routine, value, content, stored.get(value, "")))
+            _SEEN.get().append(Sighting(step, routine.reads, value, content, stored.get(value, "")))
 
     forward.add("debug", tap)
 
