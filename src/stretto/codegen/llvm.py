@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import queue
+import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 import llvmlite.binding as llvm
 import xxhash
@@ -30,6 +33,28 @@ def compile_function(function: Function) -> bytes:
         return _compiled[key]
 
 
+@contextmanager
+def compiling_ahead() -> Iterator[Callable[[Function], None]]:
+    """Takes functions for another thread to compile meanwhile, so that ``compile_function`` will remember them."""
+    waiting: queue.SimpleQueue[Function | None] = queue.SimpleQueue()
+    is_over = False
+
+    def work() -> None:
+        while (function := waiting.get()) and not is_over:
+            with suppress(RuntimeError):  # Whoever needs the code will meet the same error.
+                compile_function(function)
+
+    # An executor would refuse work in a server whose main thread has ended.
+    thread = threading.Thread(target=work, name="stretto-compiler", daemon=True)
+    thread.start()
+    try:
+        yield waiting.put
+    finally:
+        is_over = True
+        waiting.put(None)
+        thread.join()
+
+
 def compile_library(triple: str, public: Mapping[str, str], private: Mapping[str, str]) -> bytes:
     """One object file, from the texts of functions by the names under which they call each other."""
     with _lock:
@@ -49,15 +74,27 @@ def assembly(function: Function) -> str:
 
 
 def _optimized(text: str, triple: str) -> llvm.ModuleRef:
-    """Kernels spell out their tiles and vectors, so LLVM's full pipeline would only cost time."""
+    """Each call into LLVM lets go of the GIL and must wait for it again, so what can be made once is."""
     module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = triple, str(_machine(triple).target_data)
+    module.triple, module.data_layout = triple, _data_layout(triple)
+    passes, options = _pipeline()
+    passes.run(module, llvm.create_pass_builder(_machine(triple), options))
+    return module
+
+
+@functools.cache
+def _pipeline() -> tuple[llvm.ModulePassManager, llvm.PipelineTuningOptions]:
+    """Kernels spell out their tiles and vectors, so LLVM's full pipeline would only cost time."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(triple), llvm.create_pipeline_tuning_options(speed_level=2)))
-    return module
+    return passes, llvm.create_pipeline_tuning_options(speed_level=2)
+
+
+@functools.cache
+def _data_layout(triple: str) -> str:
+    return str(_machine(triple).target_data)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stretto import system
 from stretto.codegen.control import loop, tiles
 from stretto.codegen.cpu import Cpu
 from stretto.codegen.dots import FLOAT32, Arithmetic, carried, reads_lanes
@@ -114,14 +115,20 @@ def pack_panels(weights: np.ndarray, tile: Tile, cpu: Cpu) -> np.ndarray:
     """
     *outer, depth, columns = weights.shape
     padded = round_up(columns, cpu.lanes // tile.fold)
-    dtype = np.float32 if weights.dtype == np.float64 else weights.dtype
-    packed, column_size = np.zeros(weights.size // columns * padded, dtype), weights.size // columns
+    dtype, column_size = np.dtype(np.float32 if weights.dtype == np.float64 else weights.dtype), weights.size // columns
+    # Pages of its own go back to the system once the program has copied them. The C library would keep them.
+    packed = system.allocate(column_size * padded * dtype.itemsize).view(dtype)
     for start in range(0, columns, tile.width(cpu)):
         stop = min(start + tile.width(cpu), padded)
         panel = packed[start * column_size : stop * column_size].reshape(*outer, -1, stop - start, tile.fold)
         part = weights[..., start:stop].reshape(*outer, depth // tile.fold, tile.fold, -1).swapaxes(-1, -2)
         panel[..., : part.shape[-2], :] = part
     return packed
+
+
+def steady_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """``a @ b`` for preparing weights. The last bits of BLAS's result depend on how many threads it has."""
+    return np.einsum("...mk,...kn->...mn", a, b)
 
 
 def panel_at(data: Pointer, tile: Tile, columns: int) -> Array:

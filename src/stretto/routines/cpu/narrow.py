@@ -20,7 +20,7 @@ from stretto.codegen.control import blocks, either, loop
 from stretto.codegen.memory import Array, Pointer, Variable, stack
 from stretto.codegen.values import Index, Val, constant, equal, fma, intrinsic, maximum, minimum
 from stretto.graph.dims import ceil_div, round_up
-from stretto.routines.cpu.contraction import Sums, is_paired, lane_totals
+from stretto.routines.cpu.contraction import Sums, is_paired, lane_totals, steady_product
 from stretto.routines.cpu.precisions import (
     Activations,
     Precision,
@@ -127,8 +127,8 @@ class IntegerProduct(NarrowProduct):
             rounded, weight_peak, safe_scales(rounded, self.parts, precision), self.rounds_weights
         )
         if known.mean.any():  # The mean's share is computed from the weights before rounding.
-            seen = ((known.mean - centre) / factors)[:, None] @ rounded[:, :length] * by_column[:, None]
-            bias = (0 if bias is None else bias) + (known.mean[:, None] @ weights - seen)[:, 0]
+            seen = steady_product(((known.mean - centre) / factors)[:, None], rounded[:, :length]) * by_column[:, None]
+            bias = (0 if bias is None else bias) + (steady_product(known.mean[:, None], weights) - seen)[:, 0]
         # By a word's parity. Paired bytes are unsigned in even words of a row, and in odd words of the weights.
         half = (self.peak + 1) * self.is_bytes
         self.offsets = np.array([half, 0 if is_paired_tile else half]) - half * is_unsigned

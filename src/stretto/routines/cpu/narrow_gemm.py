@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stretto.routines.cpu import precisions
+from stretto.routines.cpu.contraction import steady_product
 from stretto.routines.cpu.gemm import Gemm, SparseGemm
 from stretto.routines.cpu.halves import FEW_ROWS
 from stretto.routines.cpu.narrow import NarrowProduct, narrow_product
@@ -74,7 +75,8 @@ class NarrowWeights(Gemm):
         scaled, is_float = np.array(weights), stored.kind == "f"
         by_column = quantize_columns(scaled, 1024 if is_float else np.iinfo(stored).max, rounds=not is_float)
         mean = Activations.of(self.matrices.x, self.machine, self.groups, self.matrices.depth).mean[:, None]
-        bias = self.matrices.bias() + (mean @ weights - mean @ scaled * by_column[:, None])[:, 0]
+        lost = steady_product(mean, weights) - steady_product(mean, scaled) * by_column[:, None]
+        bias = self.matrices.bias() + lost[:, 0]
         return self.product(kernel, scaled.astype(stored), bias, blocking, by_column)
 
     def noises(self) -> Sequence[Noise]:

@@ -22,7 +22,7 @@ from stretto.graph.dims import ceil_div, product, round_up
 from stretto.ops.windows import window
 from stretto.routines.cpu import functions
 from stretto.routines.cpu.blocked import Block, Blocked, Multiply
-from stretto.routines.cpu.contraction import Grid, put_into, ranked_tiles, store_tile
+from stretto.routines.cpu.contraction import Grid, put_into, ranked_tiles, steady_product, store_tile
 from stretto.routines.cpu.cook_toom import POINTS, Transforms, transform, transforms
 from stretto.routines.cpu.lookahead import Lookahead, Region
 from stretto.routines.cpu.matrices import Windowed, matrices_of
@@ -196,7 +196,8 @@ class Winograd(Blocked):
 
     def transformed_weights(self) -> np.ndarray:
         matrix = np.kron(self.down.transforms.weights, self.across.transforms.weights).astype(np.float32)
-        return (matrix @ self.matrices.weights().reshape(self.taps, -1)).reshape(self.points, self.depth, self.columns)
+        weights = steady_product(matrix, self.matrices.weights().reshape(self.taps, -1))
+        return weights.reshape(self.points, self.depth, self.columns)
 
     def _image(self, kernel: Kernel) -> Array:
         """The input by image, line and column. Its shape is that of one image."""
