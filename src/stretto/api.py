@@ -83,13 +83,14 @@ def load_origin(
             from stretto.tuning.compiler import compile_graph
 
         graph = origin.read()
+        # Hashing maps the files, so it is done before the packed weights take memory too.
+        weight_digests = origin.weight_digests(graph.attrs["source"].weight_files if digest else ())
+        is_unchanged = digest is not None and digest == origin.digest()
         program, applied, notices = compile_graph(graph, settings, plan)
-        notes = {"plan": applied.to_json(), "notices": notices, "weight_files": {}, "interface": {}}
-        if digest:
-            notes["weight_files"] = origin.weight_digests(graph.attrs["source"].weight_files)
-            notes["interface"] = interface_of(graph.attrs["source"].skeleton)
-            if digest == origin.digest():
-                store_program(key, program, notes)
+        interface = interface_of(graph.attrs["source"].skeleton) if digest else {}
+        notes = {"plan": applied.to_json(), "notices": notices, "weight_files": weight_digests, "interface": interface}
+        if is_unchanged:
+            store_program(key, program, notes)
     provenance = Provenance(load_origin, origin, digest, notes["weight_files"], plan, graph)
     model = Model(program, applied, settings, provenance, state=state)
     for notice in notes["notices"]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from stretto import plugins
 from stretto.codegen.cpu import Cpu
+from stretto.codegen.llvm import compiling_ahead
 from stretto.errors import ModelError, PlanError
 from stretto.graph import Graph
 from stretto.graph.fingerprint import fingerprint
@@ -23,6 +24,7 @@ from stretto.options import Options
 from stretto.plan import METADATA_KEY, Plan, Step, decode_scales, encode_scales
 from stretto.profiling import timed_link
 from stretto.routines.control import COMPILED, Control
+from stretto.routines.forward import Forward, Kernel
 from stretto.routines.layout import FIRST
 from stretto.routines.routine import Machine, Routine
 from stretto.runtime.executable import Executable
@@ -130,8 +132,17 @@ def build(
         options = _with_rounding(Options(machine.threads, machine.cpu.isa, catalog.routines), machine)
         _compile_bodies(catalog, steps, options, None)
     inputs, outputs = ([(value, FIRST) for value in values] for values in (graph.inputs, graph.outputs))
-    make = partial(assemble, steps, inputs, outputs, machine, graph.guards, graph.symbols, for_export)
-    program = make(partial(add_tap, catalog)) if has_taps else recalled(catalog, steps, make) if is_kept else make()
+    with compiling_ahead() as translate:
+
+        def after(step: Routine, forward: Forward) -> None:
+            if has_taps:
+                add_tap(catalog, step, forward)
+            for stage in forward.stages:
+                if isinstance(stage.function, Kernel) and not for_export:
+                    translate(stage.function.function)
+
+        make = partial(assemble, steps, inputs, outputs, machine, graph.guards, graph.symbols, for_export, after)
+        program = recalled(catalog, steps, make) if is_kept and not has_taps else make()
     declared = graph.attrs.get("declared", {})
     given = zip(graph.attrs[INTERFACE], graph.inputs)
     program.inputs = [info_of(inferred if value.shape is None else value) for value, inferred in given]
