@@ -11,7 +11,8 @@ from routine_harness import ISAS, POISON
 
 from stretto import system
 from stretto.routines.naive import Naive
-from stretto.tuning import compiler, preparation, profiler
+from stretto.tuning import catalog as cataloguing
+from stretto.tuning import compiler, preparation
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def random_plans(seed, naive_share):
     options = {"isa": chooser.choice(ISAS[:1] + ISAS), "threads": chooser.choice([1, 2, 2, 3, 4])}
     l2, typical = 1 << chooser.choice([13, 14, 16, 18, 20]), chooser.choice([1, 5, 14, 40, 128])
     unit = chooser.choice([1, 1, 1e-6])  # Conversions cost about a microsecond, so they are free or they count.
-    real_host, real_allocate = compiler.host, system.allocate
+    real_host, real_allocate = cataloguing.host, system.allocate
 
     def priced(catalog, layer):
         own = random.Random(f"{seed} {layer.outputs[0].name}")  # A layer keeps its choice while a case shrinks.
@@ -44,8 +45,8 @@ def random_plans(seed, naive_share):
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, STRETTO_CACHE=cache),
-        mock.patch.multiple(compiler, estimated=priced, host=host),
-        mock.patch.object(profiler, "host", host),
+        mock.patch.object(compiler, "estimated", priced),
+        mock.patch.object(cataloguing, "host", host),
         mock.patch.multiple(preparation, TYPICAL_SIZE=typical, TYPICAL_SIDE=typical),
         mock.patch.object(system, "allocate", allocate),
     ):
