@@ -1,18 +1,22 @@
 """Variables that are updated in place: their order, and models that keep them."""
 
+import pickle
 import random
 from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+from onnx import helper
 
 import stretto
+import stretto.onnxruntime
 from stretto import InputError, ModelError
 from stretto.graph import IndexedGraph, Node
 from stretto.graph.indexing import predecessors
 from stretto.ops import evaluate
-from stretto.passes import GraphBuilder, infer_shape, order_mutation, place_device
+from stretto.passes import GraphBuilder, infer_shape, load_json, order_mutation, place_device, save_json
 
 
 def test_a_write_follows_the_reads_before_it_and_precedes_those_after_it():
@@ -165,6 +169,23 @@ def test_a_saved_model_goes_on_from_its_variables(tmp_path):
             assert model.variables["count"] == count and model.plan.fingerprint
             assert model.stream().run(feed).keys() == {"y"}
     assert model.run(feed)["y"].tolist() == [14, 16, 18]
+
+
+def test_other_runtimes_take_a_saved_model_as_one_step(tmp_path):
+    stretto.load(accumulator()).save(path := tmp_path / "step.onnx")
+    for runtime in (onnxruntime, stretto.onnxruntime):
+        session = runtime.InferenceSession(path)
+        for _ in range(2):
+            assert [y.tolist() for y in session.run(None, {"x": np.ones((2, 3), "f")})] == [[6, 8, 10], [3, 4, 5], 1]
+    helper.set_model_props(damaged := onnx.load(path), {"stretto.variables": '{"updates": 3}'})
+    with pytest.raises(ModelError, match=r"stretto\.variables is damaged"):
+        stretto.load(damaged)
+
+
+def test_variables_survive_json_and_pickling():
+    model, feed = stretto.load(load_json(save_json(accumulator()))), {"x": np.ones((2, 3))}
+    model.run(feed)
+    assert pickle.loads(pickle.dumps(model)).run(feed)["y"].tolist() == [10, 12, 14]
 
 
 def test_a_weight_of_an_onnx_model_becomes_a_variable():

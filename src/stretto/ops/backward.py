@@ -25,7 +25,7 @@ def complete_shapes(graph: Graph, unifier: Unifier) -> None:
     for node in graph.nodes:
         _check_outputs(node, unifier)
     _propagate(
-        (node for node in graph.nodes if any(value.shape is None or None in value.shape for value in _ports(node))),
+        (node for node in graph.nodes if not all(map(_has_shape, _ports(node)))),
         partial(_refine_shapes, unifier=unifier),
         lambda value: (value.shape and value.shape.count(None), value.sizes is None),
         _may_broadcast,
@@ -48,6 +48,10 @@ def merge_shape(value: Value, shape: Sequence[Dim | None] | None, unifier: Unifi
     if len(known) != len(shape) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
         raise ValueError(f"{value.name!r} cannot have both the shapes {list(known)} and {list(shape)}")
     value.shape = tuple(b if a is None else a if b is None else unifier.same(a, b) for a, b in pairs)
+
+
+def _has_shape(value: Value) -> bool:
+    return value.shape is not None and None not in value.shape
 
 
 def _ports(node: Node) -> list[Value]:
@@ -96,7 +100,7 @@ def _check_outputs(node: Node, unifier: Unifier) -> None:
 
 def _refine_shapes(node: Node, unifier: Unifier) -> None:
     _check_outputs(node, unifier)
-    if not (operator := find(node)):
+    if not (operator := find(node)) or all(map(_has_shape, node.reads)):
         return
     unranked = [value for value in node.reads if value.shape is None]
     try:
@@ -114,9 +118,8 @@ def _solve_inputs(node: Node, operator: Operator, unifier: Unifier) -> None:
     """The operator's own rule relates the unknown sizes of its inputs to each other and to its outputs."""
     given = {value: unifier.shape(value) for value in node.inputs}
     with unifier.solving() as solution:
-        for value, shape in zip(
-            node.outputs, operator.shapes(_detached(node), unifier, [*map(given.get, node.inputs)])
-        ):
+        results = operator.shapes(_detached(node), unifier, [given[value] for value in node.inputs])
+        for value, shape in zip(node.outputs, results):
             for size, known in zip(shape or (), value.shape or ()):
                 if known is not None:
                     unifier.same(size, known)
@@ -169,7 +172,7 @@ def _alike(node: Node) -> list[tuple[list[Value], np.dtype | None]]:
     groups: dict[str, list[Value]] = {}
     for values, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
         is_variadic = formals and formals[-1].option == OpSchema.FormalParameterOption.Variadic
-        for value, formal in zip(values, [*formals, *formals[-1:] * len(values)] if is_variadic else formals):
+        for value, formal in zip(values, [*formals, *[formals[-1]] * len(values)] if is_variadic else formals):
             if value is not None and value.container is None and formal.is_homogeneous:
                 groups.setdefault(formal.type_str, []).append(value)
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}

@@ -22,6 +22,8 @@ from stretto.ops.unifier import broadcast_shape, keeps_rank, of_rank, rank_of, s
 
 def _like_output(node: Node) -> list[Any]:
     """The first operand of unknown rank is taken not to be broadcast. A constant may well be, so it tells nothing."""
+    if len(node.reads) == 1:
+        return [node.output.shape]
     rank = rank_of(node.output, *(value for value in node.reads if value.constant is None and value.shape))
     operands = node.reads[:1] if node.op in ("Clip", "PRelu") else node.reads
     first = next((value for value in operands if value.shape is None), None)

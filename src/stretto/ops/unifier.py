@@ -155,8 +155,8 @@ class Unifier:
     def solving(self) -> Iterator[dict[str, Dim]]:
         """Take the equalities that are assumed meanwhile as equations, and solve them for the unknown sizes that they
         fix. The result is filled in at the end."""
-        solution, equations = _Aliases(), []
-        self._equations = equations
+        equations: list[Dim] = []
+        solution, self._equations = _Aliases(), equations
         try:
             yield solution
         finally:

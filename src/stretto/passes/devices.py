@@ -63,7 +63,8 @@ def place_device(
 
 def check_devices(graph: Graph) -> None:
     """Refuse a graph that is placed anywhere but on the processor. A bare number is a part of the processor's work."""
-    for vertex in (*graph.inputs, *graph.nodes):
+    vertices: list[Vertex] = [*graph.inputs, *graph.nodes]
+    for vertex in vertices:
         if not (device := str(vertex.notes.get(PLACED_ON, 0))).isdigit() and device.partition(":")[0] != "cpu":
             raise OptionError(f"{vertex.name!r} is placed on {device!r}, but the only device is 'cpu'")
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from stretto.errors import ModelError
 from stretto.graph import Graph, IndexedGraph, Node, Value
 from stretto.graph.copying import copy_graph
-from stretto.graph.indexing import post_order, predecessors
+from stretto.graph.indexing import Vertex, post_order, predecessors
 from stretto.ops.registry import FUSED, describe, find
 from stretto.passes.registry import register_pass
 
@@ -26,7 +26,8 @@ def order_mutation(src: Graph) -> Graph:
     nodes = [node for node in graph.nodes if node in ids]
     deps = {node: dict.fromkeys(node.control_deps) for node in nodes}
     for uses in _histories(nodes):
-        writer, readers = None, []
+        writer: Node | None = None
+        readers: list[Node] = []
         for _, is_read, node in sorted(uses, key=lambda use: use[:2]):
             earlier = readers if readers and not is_read else [writer]
             deps[node].update((other, None) for other in earlier if other is not None and other is not node)
@@ -36,7 +37,8 @@ def order_mutation(src: Graph) -> Graph:
                 writer, readers = node, []
     for node in nodes:
         node.control_deps = [*deps[node]]
-    graph.nodes = [vertex for vertex in post_order(nodes, predecessors) if isinstance(vertex, Node)]
+    roots: list[Vertex] = [*nodes]
+    graph.nodes = [vertex for vertex in post_order(roots, predecessors) if isinstance(vertex, Node)]
     return graph
 
 
