@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 
 import numpy as np
-from onnx import ModelProto, parser
+from onnx import ModelProto, numpy_helper, parser
 from race import ZOO
 
 import stretto
@@ -13,8 +13,10 @@ from stretto.cli.display import duration
 from stretto.cli.stopwatch import time_calls
 from stretto.formats.samples import load_samples
 from stretto.metrics import relative_error
+from stretto.origin import Source
 
 TURNS, TURN_SECONDS = 4, 0.1
+HEADER = '<ir_version: 8, opset_import: ["": 18]>'
 VARIANTS = {
     "default": {},
     "profiled": {"profiling_enabled": True},
@@ -33,8 +35,7 @@ def medians(runs: dict[str, Callable], feed: dict[str, np.ndarray]) -> dict[str,
 
 
 def rectifier(count: int) -> ModelProto:
-    header = '<ir_version: 8, opset_import: ["": 18]>'
-    return parser.parse_model(f"{header} g (float[{count}] x) => (float[{count}] y) {{ y = Relu (x) }}")
+    return parser.parse_model(f"{HEADER} g (float[{count}] x) => (float[{count}] y) {{ y = Relu (x) }}")
 
 
 def calls(count: int) -> dict[str, str]:
@@ -55,14 +56,21 @@ def calls(count: int) -> dict[str, str]:
     return medians(runs, {"x": x})
 
 
+def variants(source: Source, feed: dict[str, np.ndarray]) -> dict[str, str]:
+    """Each one's time, and its relative difference from the default."""
+    runs = {name: stretto.load(source, threads=2, **options).run for name, options in VARIANTS.items()}
+    errors = {name: relative_error(run(feed), runs["default"](feed)) for name, run in runs.items()}
+    return {name: f"{time}, {errors[name]:.0e}" for name, time in medians(runs, feed).items()}
+
+
 for count in (16, 4_000_000):
     print(f"Relu of {count:,}:", calls(count))
+
+rng, wide = np.random.default_rng(0), "(float[1, 4096] x) => (float[1, 4096] y) { y = MatMul (x, w) }"
+dense = parser.parse_model(f"{HEADER} g {wide}")
+dense.graph.initializer.append(numpy_helper.from_array(rng.standard_normal((4096, 4096), np.float32), "w"))
+print("One row by 4096 x 4096:", variants(dense, {"x": rng.standard_normal((1, 4096), np.float32)}))
 for name in ("mobilenet_v2", "resnet50", "minilm"):
     path = ZOO / name / "model.onnx"
     (feed,) = load_samples(stretto.read(path), ZOO / name / "evaluation.npz", None, 1)
-    models = {variant: stretto.load(path, threads=2, **options) for variant, options in VARIANTS.items()}
-    times = medians({variant: model.run for variant, model in models.items()}, feed)
-    errors = {
-        variant: relative_error(model.run(feed), models["default"].run(feed)) for variant, model in models.items()
-    }
-    print(f"{name}:", {variant: f"{times[variant]}, {errors[variant]:.0e}" for variant in models})
+    print(f"{name}:", variants(path, feed))

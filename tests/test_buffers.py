@@ -133,11 +133,11 @@ def test_buffers_may_not_overlap_each_other_or_hold_state():
 
 
 def test_a_binding_is_written_in_place_unless_it_is_an_input_too(addresses):
-    session, x, y = ort.InferenceSession(NEGATION.SerializeToString()), normal(3, 4), normal(3, 4)
+    session, x, y = ort.InferenceSession(NEGATION.SerializeToString()), normal(5000, 4), normal(5000, 4)
     binding = session.io_binding()
     binding.bind_cpu_input("x", x)
     for buffer in (y, x):
         binding.bind_ortvalue_output("y", ort.OrtValue.ortvalue_from_numpy(buffer))
         session.run_with_iobinding(binding)
-        np.testing.assert_array_equal(buffer, -normal(3, 4))
+        np.testing.assert_array_equal(buffer, -normal(5000, 4))
     assert addresses[0] == (x.ctypes.data, y.ctypes.data) and addresses[1][1] != x.ctypes.data

@@ -121,14 +121,15 @@ def test_no_value_exceeds_its_bound():
 @pytest.mark.parametrize("dtype", OPTIONS)
 def test_every_candidate_keeps_to_its_error(dtype, isa, is_open):
     g = Builder("reduced", is_open)
-    model, feeds = g.finish([g.conv(g.image(1, 6, 5, 4), 6, 10, group=2), g.MatMul(g.tensor(7, 70), g.weight(70, 3))])
+    hidden = g.Relu(g.MatMul(g.tensor(7, 9), g.weight(9, 35)))
+    model, feeds = g.finish([g.conv(g.image(1, 6, 5, 4), 6, 10, group=2), g.MatMul(hidden, g.weight(35, 130))])
     wide = catalog_of(model, feeds, isa)
     catalog, arrays = (
         Catalog(wide.graph, replace(wide.machine, reduced_type=dtype)),
         ops.trace_reference(wide.graph, feeds),
     )
-    offers = [offer for offers in catalog.offers.values() for offer in offers if offer.routine.name == "reduced"]
-    assert len(offers) == 2
+    offers = [offer for offers in catalog.offers.values() for offer in offers if "reduced" in offer.routine.name]
+    assert {offer.routine.name for offer in offers} == {"reduced", "reduced_sparse"}
     for routine in (routine for offer in offers for routine in candidates(offer)):
         results = run_alone(routine, arrays)
         for value, expected in wide_reference(routine, arrays).items():

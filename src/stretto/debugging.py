@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from stretto import system
 from stretto.errors import StrettoError
 from stretto.files import atomic_path
 from stretto.formats.layers import LayerOutput, layer_outputs
@@ -54,7 +54,7 @@ class Debugger:
     def __init__(self, source: Graph, options: Options) -> None:
         self._graph, self._outputs, self._prints = inferred_copy(source), layer_outputs(source), options.debug
         self._folder = None if options.debug_to_file is None else Path(options.debug_to_file).absolute()
-        self._lock = threading.Lock()
+        self._lock = system.thread_lock()
         self.records: list[DebugRecord] = []
         if self._folder:
             _make(self._folder)

@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from stretto.onnxruntime.options import RunOptions
     from stretto.onnxruntime.session import InferenceSession
 
+LEAST_IN_PLACE = 64 << 10  # Fewer bytes are copied in less time than their buffer is checked.
+
 
 class IOBinding:
-    """Bound inputs are read in place at each run, and outputs are computed in their buffers, if they have any."""
+    """Bound inputs are read in place at each run, and large outputs are computed in their buffers."""
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
@@ -77,19 +79,24 @@ class IOBinding:
         if not self._buffers:
             raise RuntimeError("no output is bound")
         bound = {name: buffer.numpy() for name, buffer in self._buffers.items() if buffer is not None}
-        # A buffer that is also an input, as for a recurrent state, is filled only after the run.
-        used, out = [value.numpy() for value in self._inputs.values() if value.is_tensor()], {}
-        for name, array in bound.items():
-            out[name] = np.empty_like(array) if any(np.may_share_memory(array, other) for other in used) else array
-            used.append(array)
+        out = {name: array for name, array in bound.items() if array.nbytes >= LEAST_IN_PLACE and self._is_apart(name)}
         try:
-            results = self._session.run_with_ort_values(list(self._buffers), self._inputs, run_options, out=out)
+            results = self._session.run_with_ort_values(list(self._buffers), self._inputs, run_options, out=out or None)
         except (errors.InvalidArgument, errors.Fail, ValueError) as error:
             raise RuntimeError(str(error)) from error  # As in ONNX Runtime.
-        for name, array in bound.items():
-            if out[name] is not array:
-                array[...] = out[name]
+        for name, result in zip(self._buffers, results):
+            if name in bound and name not in out:
+                target, source = bound[name], result.numpy()
+                if (target.dtype, target.shape) != (source.dtype, source.shape):
+                    found = f"{target.dtype} {list(target.shape)}"
+                    raise RuntimeError(f"output {name!r} is {source.dtype} {result.shape()}, but its buffer is {found}")
+                target[...] = source
         self._results = [buffer or result for buffer, result in zip(self._buffers.values(), results)]
+
+    def _is_apart(self, name: str) -> bool:
+        """A buffer may also be an input, as for a recurrent state."""
+        others = [*self._inputs.values(), *(buffer for other, buffer in self._buffers.items() if other != name)]
+        return not any(np.may_share_memory(self._buffers[name], x) for x in others if x and x.is_tensor())
 
 
 def _check_name(role: str, name: str, known: Sequence[NodeArg]) -> None:

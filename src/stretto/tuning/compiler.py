@@ -193,7 +193,8 @@ def _compile(
     if plan:
         wanted = {_choice(step): step for step in plan.steps}
         lost = sum(bool(step.numbers) and _choice(step) not in wanted for step in applied.steps)
-        if lost and not (options.routines or unusable) and plan.fast_math == options.fast_math:
+        is_overridden = options.routines or plan.fast_math != options.fast_math
+        if lost and plan.fingerprint and not (is_overridden or unusable):
             origin = "" if plan.processor == applied.processor else f", as it was tuned for {plan.processor}"
             notices.append(f"{lost} of {len(steps)} steps use defaults instead of the plan{origin}; tune again")
         if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from stretto.routines.cpu.gemm import Gemm
+from stretto.routines.cpu.gemm import Gemm, SparseGemm
+from stretto.routines.cpu.matrices import is_rectified
 from stretto.routines.cpu.precisions import BFLOAT16_NOISE
 from stretto.routines.cpu.product import Blocking, Product
 from stretto.routines.forward import Kernel
@@ -51,3 +52,14 @@ class ReducedFloat16(ReducedGemm):
         by_column = np.ldexp(np.float32(1), np.clip(exponents, LEAST_EXPONENT, 0))
         stored = (weights / by_column[:, None]).astype(np.float16)
         return self.product(kernel, stored, self.matrices.bias(), blocking, by_column)
+
+
+class ReducedSparse(SparseGemm):
+    """No estimate would keep it out of a default plan, so it offers itself only where zeros are to be expected."""
+
+    def tiles(self, rows: int) -> list[str]:
+        return super().tiles(rows) if is_rectified(self.matrices.x) else []
+
+
+for _dense in (ReducedBfloat16, ReducedFloat16):
+    register(type(f"{_dense.__name__}Sparse", (_dense, ReducedSparse), {"name": "reduced_sparse"}))
