@@ -139,11 +139,13 @@ class _Judge:
         """By the reference, from the known values."""
         arrays, rng = dict(self._known), np.random.default_rng(0)
         for node in sorted(self._needed(target), key=self._order.__getitem__):
-            given = {value: arrays.get(value, value.constant) for value in node.reads}
+            given: dict[Value, Any] = {value: arrays.get(value, value.constant) for value in node.reads}
             for value in given if noise else ():
                 # Other constants may be exact by design, as scales of Resize are. Shrinking cannot overflow.
                 if value.dtype == "float32" and (value.constant is None or node.op.startswith("QLinear")):
-                    given[value] = given[value] * rng.choice(np.float32([1, 1 - noise]), np.shape(given[value]))
+                    given[value] = given[value] * rng.choice(
+                        np.array([1, 1 - noise], np.float32), np.shape(given[value])
+                    )
             for value, array in zip(node.outputs, evaluate(node, given, self._sizes)):
                 arrays.setdefault(value, array)
         return arrays.get(target, target.constant)

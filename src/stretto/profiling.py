@@ -143,7 +143,7 @@ class Profile:
             means = (tally.seconds / max(self.runs, 1)).tolist()
             for step, indices in _by_step(tally.outline):
                 stages = tuple(TimedStage(tally.outline.stages[index][0], means[index]) for index in indices)
-                fields = vars(step) | {"time": float(sum(stage.time for stage in stages))}
+                fields: dict[str, Any] = vars(step) | {"time": float(sum(stage.time for stage in stages))}
                 yield TimedStep(**fields, stages=stages, calls=tally.calls, depth=len(outer))
                 if step.routine.endswith("/control"):
                     yield from self._steps_within(step.values, [*outer, tally])

@@ -246,8 +246,8 @@ def _with_rounding(options: Options, other: Plan | Machine | None) -> Options:
         return options
     dtype, cpu = options.reduced_type or other.reduced_type, options.model_options.get("cpu", {})
     groups = {**options.model_options, "cpu": {"fast_math": other.fast_math, **cpu}}
-    reductions = {"reduce_fp32_to_fp16": dtype == "float16", "reduce_fp32_to_bf16": dtype == "bfloat16"}
-    return replace(options, model_options=groups, **reductions)
+    is_half, is_bfloat = dtype == "float16", dtype == "bfloat16"
+    return replace(options, reduce_fp32_to_fp16=is_half, reduce_fp32_to_bf16=is_bfloat, model_options=groups)
 
 
 def _unnumbered(options: Options) -> Options:
