@@ -11,6 +11,7 @@ from PIL import Image
 
 import stretto
 from stretto import InputError, ModelError, OptionError
+from stretto.formats.onnx_export import as_onnx
 from stretto.graph.fingerprint import fingerprint
 from stretto.ops import run_reference
 from stretto.passes import (
@@ -202,7 +203,7 @@ def test_repeated_results_are_copied(copy):
     np.testing.assert_array_equal([results["x_grad"], results["z_grad"]], [-X, -X])
 
 
-def test_mirror_fun_lowers_the_arena():
+def test_mirror_fun_lowers_the_arena_even_through_onnx():
     b = GraphBuilder()
     x, w = b.variable("x", (256, 32)), normal(32, 32) / 6
     for index in range(16):
@@ -211,9 +212,9 @@ def test_mirror_fun_lowers_the_arena():
     for mirror in (None, lambda node: not node.name.startswith("kept")):
         backward = gradient(graph, x, "x", mirror_fun=mirror)
         assert sum(node.name.endswith("_mirror") for node in backward.nodes) == (24 if mirror else 0)
-        model = stretto.load(backward, routines=["cpu/fast"])
+        model = stretto.load(as_onnx(backward), routines=["cpu/fast"])
         results.append(model.run(feed)["x_grad"])
-        sizes.append(sum(max(model._program.numbers[size] for size in slot) for slot in model._program.slots))
+        sizes.append(model._program.arena_bytes)
     np.testing.assert_array_equal(*results)
     assert sizes[1] < 0.6 * sizes[0]
 

@@ -106,8 +106,9 @@ def channel_totals(b: Backward, dy: Tensor, parameter: Tensor) -> Tensor:
 def group_normalization(b: Backward, dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor) -> Gradients:
     images, channels, *plane = shape_of(x)
     groups = b.attrs.get("num_groups", channels)
-    grouped = (b.reshape(t, (images, groups, channels // groups, *plane)) for t in (dy * _by_channel(b, scale, x), x))
-    standard, dx = (b.reshape(t, shape_of(x)) for t in _standardized(b, *grouped, range(2, x.rank + 1)))
+    shape, scaled = (images, groups, channels // groups, *plane), dy * _by_channel(b, scale, x)
+    grouped = _standardized(b, b.reshape(scaled, shape), b.reshape(x, shape), range(2, len(shape)))
+    standard, dx = (b.reshape(tensor, shape_of(x)) for tensor in grouped)
     return dx, channel_totals(b, dy * standard, scale), channel_totals(b, dy, bias)
 
 

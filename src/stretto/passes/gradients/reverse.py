@@ -157,10 +157,10 @@ class _Walk:
 
     def _seed_value(self, key: Key, y: Value) -> Value:
         """An input takes what it lacks from ``y``. Like any other, it has a symbol of its own for each open size."""
+        name = key if isinstance(key, str) else (key.value if isinstance(key, Tensor) else key).name
         try:
-            seed = self._find(key)
+            seed = self._find(name)
         except InputError:
-            name = key if isinstance(key, str) else getattr(key, "value", key).name
             seed = self.new_inputs.get(name) or self.new_inputs.setdefault(name, Value(self.b.names.fresh(name)))
         if seed.producer is None and seed.dtype is None:
             seed.dtype = y.dtype

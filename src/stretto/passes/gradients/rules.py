@@ -66,7 +66,7 @@ class Backward(Builder):
     def __init__(self, graph: Graph) -> None:
         self.names = Names([*(value.name for value in graph.values()), *(node.name for node in graph.nodes)])
         super().__init__("", self.names.fresh, Unifier.of(graph))
-        self._graph = graph
+        self._inputs, self._sources = graph.inputs, {name: at for name, at in graph.symbols.items() if at}
         self._sizes: dict[Dim, Tensor] = {}
         self._vectors: dict[Shape, Tensor] = {}
 
@@ -98,8 +98,8 @@ class Backward(Builder):
             return int(size)
         if size not in self._sizes:
             if dims.is_symbol(size):
-                index, axis = self._graph.symbols[str(size)] or ()
-                self._sizes[size] = Tensor(self, self._graph.inputs[index]).size(axis)
+                index, axis = self._sources[str(size)]
+                self._sizes[size] = Tensor(self, self._inputs[index]).size(axis)
             else:
                 symbols = {name: self.size(dims.symbol(name)) for name in sorted(dims.symbols_of(size))}
                 functions = {"floordiv": self.Div, "min": self.Min, "max": self.Max}

@@ -114,7 +114,7 @@ def resize(b: Backward, dy: Tensor, x: Tensor, *_: Tensor | None) -> Gradients:
             dy = b.total(b.reshape(dy, (*before, old, times, *after)), [axis + 1], keepdims=0)
             continue
         identity = b.Equal(b.reshape(b.positions(old), (1, 1, old, 1)), b.positions(old)).to(dy.dtype)
-        target = (None, b.sizes((1, 1, old, new))) if scale is None else (np.float32([1, 1, 1, scale]),)
+        target = (None, b.sizes((1, 1, old, new))) if scale is None else (np.array([1, 1, 1, scale], np.float32),)
         weights = b.reshape(b.Resize(identity, None, *target, **attrs), (old, new))
         dy = weights @ b.reshape(dy, (*before, new, product(after))) if after else dy @ weights.transpose(1, 0)
         dy = b.reshape(dy, (*before, old, *after))
