@@ -32,6 +32,11 @@ def with_plan(source, text):
     return source
 
 
+def unsealed(plan):
+    """Without the checksum, which any change would break."""
+    return {key: value for key, value in json.loads(plan.to_json()).items() if key != "checksum"}
+
+
 def test_saving_and_loading_keep_the_plan_and_the_results(tuned, saved):
     for _ in ("compiled", "cached"):
         loaded = stretto.load(saved, threads=2)
@@ -79,14 +84,14 @@ def test_changed_weights_drop_the_plan(tuned):
 
 @pytest.mark.parametrize("damage", ["{", "[]", {"version": 99}, {"steps": [{}]}, {"threads": -1}, {"time": "short"}])
 def test_a_damaged_plan_is_dropped(tuned, damage):
-    text = damage if isinstance(damage, str) else json.dumps(json.loads(tuned.plan.to_json()) | damage)
+    text = damage if isinstance(damage, str) else json.dumps(unsealed(tuned.plan) | damage)
     with pytest.warns(stretto.PlanWarning, match="using the default plan"):
         model = stretto.load(with_plan(classifier(), text))
     assert_right(model, classifier(), FEED)
 
 
 def test_parameters_that_no_routine_offers_are_replaced(tuned):
-    data = json.loads(tuned.plan.to_json())
+    data = unsealed(tuned.plan)
     for step in data["steps"]:
         step["params"] = dict.fromkeys(step["params"], 10**9)
     with pytest.warns(stretto.PlanWarning, match="steps use defaults"):

@@ -30,7 +30,7 @@ def hub(tmp_path, monkeypatch):
     def download(repository, name, revision):
         requests.append((repository, name, revision))
         flat = name.replace("/", "-")
-        shared, blob, path = cache / flat / "content", cache / "blobs" / flat, cache / "snapshots" / COMMIT / name
+        shared, blob, path = cache / flat / ("c0" * 32), cache / "blobs" / flat, cache / "snapshots" / COMMIT / name
         if not path.exists():
             for file in (shared, blob, path):
                 file.parent.mkdir(parents=True, exist_ok=True)

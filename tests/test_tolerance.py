@@ -324,7 +324,7 @@ def scales(*shape, fill=1.0):
 def test_damaged_scales_drop_the_plan(saved, tmp_path, damaged):
     source = onnx.load(saved)
     [entry] = [entry for entry in source.metadata_props if entry.key == METADATA_KEY]
-    entry.value = json.dumps(json.loads(entry.value) | {"scales": damaged})
+    entry.value = json.dumps(json.loads(entry.value) | {"scales": damaged, "checksum": None})
     with pytest.warns(stretto.PlanWarning, match="damaged"):
         model = stretto.load(save(source, tmp_path / "damaged.onnx"))
     assert not types_of(model) and error_of(model, NETWORK, feeds(2)) < 1e-5

@@ -10,12 +10,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from stretto.errors import PlanError
 from stretto.plugins import Mark
 
 METADATA_KEY = "stretto.plan"
 FORMAT_VERSION = 1
+_CHECKSUM = ',"checksum":'  # The last entry, which covers the text before it.
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Plan:
                 yield from body.walk()
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
+        return _sealed(json.dumps({"version": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))[:-1])
 
     @staticmethod
     def from_json(text: str) -> Plan:
@@ -123,8 +125,10 @@ class Plan:
             data = json.loads(text)
             if (version := data.pop("version")) != FORMAT_VERSION:
                 raise PlanError(f"the plan has format version {version!r}, and this Stretto reads {FORMAT_VERSION}")
+            if data.pop("checksum", None) is not None and text.strip() != _sealed(text.rpartition(_CHECKSUM)[0]):
+                raise ValueError("it does not match its checksum")
             return _plan(data)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise PlanError(f"the plan is damaged: {error}") from error
 
 
@@ -146,6 +150,11 @@ def decode_scales(texts: Mapping[str, str]) -> dict[str, np.ndarray]:
     return scales
 
 
+def _sealed(unclosed: str) -> str:
+    """Damage to a scale or a parameter would otherwise pass, and change the results."""
+    return f'{unclosed}{_CHECKSUM}"{xxhash.xxh3_64_hexdigest(unclosed.encode())}"}}'
+
+
 def _plan(data: dict[str, Any]) -> Plan:
     data |= {"steps": tuple(map(_step, data["steps"])), "pinned": tuple(map(str, data["pinned"]))}
     data["plugins"] = {name: Mark(*map(str, mark)) for name, mark in data.get("plugins", {}).items()}
@@ -159,14 +168,17 @@ def _plan(data: dict[str, Any]) -> Plan:
     _check_numbers(plan.time, plan.default_time, plan.search_gain, plan.error, plan.tolerance)
     if plan.reduced_type not in (None, "float16", "bfloat16") or type(plan.fast_math) is not bool:
         raise ValueError("its reduced_type or fast_math is not valid")
+    if not all(isinstance(text, str) for text in (plan.processor, plan.fingerprint, plan.metric or "")):
+        raise ValueError("a name is not text")
     decode_scales(plan.scales)
     return plan
 
 
 def _step(data: dict[str, Any]) -> Step:
-    candidates = tuple(Candidate(**entry | {"params": dict(entry["params"])}) for entry in data["candidates"])
+    entries = (entry | {"routine": str(entry["routine"]), "params": _params(entry)} for entry in data["candidates"])
+    candidates = tuple(Candidate(**entry) for entry in entries)
     data |= {key: tuple(map(str, data[key])) for key in ("layers", "values")}
-    data |= {"numbers": tuple(map(int, data["numbers"])), "params": dict(data["params"]), "candidates": candidates}
+    data |= {"numbers": tuple(map(int, data["numbers"])), "params": _params(data), "candidates": candidates}
     data |= {key: str(data[key]) for key in ("op", "routine")}
     data |= {"noises": {value: (str(kind), float(size)) for value, (kind, size) in data.get("noises", {}).items()}}
     data |= {"bodies": {role: _plan(body) for role, body in data["bodies"].items()}}
@@ -174,6 +186,12 @@ def _step(data: dict[str, Any]) -> Step:
     _check_amounts(step.operations, step.traffic, step.live_bytes, step.time or 0, step.floor or 0)
     _check_numbers(step.time, step.floor, step.error, *(c.time + c.covers + (c.error or 0) for c in candidates))
     return step
+
+
+def _params(data: dict[str, Any]) -> dict[str, Any]:
+    if not all(isinstance(value, int | float | str) for value in data["params"].values()):
+        raise ValueError("a parameter is neither a number nor a word")
+    return data["params"]
 
 
 def _check_amounts(*amounts: float) -> None:

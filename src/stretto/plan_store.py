@@ -10,6 +10,7 @@ from pathlib import Path
 
 import xxhash
 
+from stretto import system
 from stretto.errors import PlanError, StrettoError
 from stretto.files import atomic_path
 from stretto.options import Options
@@ -41,6 +42,8 @@ def find_plan(digest: str, options: Options) -> Plan | None:
         return None
     path = by_threads[min(by_threads, key=lambda threads: abs(threads - options.thread_count))]
     try:
+        if not (system.is_private(folder()) and path.is_file()):
+            raise PlanError("it must be a file, in a folder that only you can write")
         return Plan.from_json(path.read_text(errors="replace"))
     except (OSError, PlanError) as error:
         raise PlanError(f"the stored plan {path} is not used: {error}") from error

@@ -74,7 +74,10 @@ def cache_sizes() -> dict[int, int]:
 def allocate(size: int) -> np.ndarray:
     """Zeroed bytes that start on a page. Large blocks ask for huge pages, since kernels stream through them."""
     alignment = HUGE_PAGE if size >= HUGE_PAGE // 4 else 1
-    pages = mmap.mmap(-1, max(size, 1) + 2 * (alignment - 1), flags=mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, max(size, 1) + 2 * (alignment - 1), flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"{size:,} bytes cannot be allocated") from error
     if alignment > 1:
         _prefer_huge_pages(pages)
     block = np.frombuffer(pages, np.uint8)

@@ -17,7 +17,8 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 from numpy.lib import format as npy
 
-from stretto.errors import InputError
+from stretto import limits
+from stretto.errors import InputError, ModelError
 from stretto.files import atomic_path
 
 Feed: TypeAlias = dict[str, np.ndarray]
@@ -97,6 +98,10 @@ class StoredArray:
             array = StoredArray(open, *read_header(file), file.tell())
         if array.dtype.hasobject:
             raise InputError("it holds pickled Python objects, which are unsafe to load; save plain arrays")
+        try:
+            limits.check_shape(array.shape, "its array")
+        except ModelError as error:
+            raise InputError(str(error)) from error
         return array
 
     def read(self) -> np.ndarray:

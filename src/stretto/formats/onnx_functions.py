@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import onnx
 import onnx.inliner
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from stretto.errors import ModelError
 from stretto.formats.expansions import EXPANSIONS
 from stretto.formats.onnx_source import all_nodes
+from stretto.formats.onnx_vetting import check_nodes
 from stretto.ops.registry import OPERATORS
 from stretto.ops.schemas import schema_of
 
@@ -17,7 +19,8 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            check_nodes(model)
+    except (RuntimeError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"the model's functions cannot be inlined: {error}") from error
     tried: set[tuple[str, str]] = set()
     while not (composite := _composite_operators(model)) <= tried:  # A body may use further such operators.

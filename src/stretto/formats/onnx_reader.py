@@ -5,7 +5,8 @@ from __future__ import annotations
 import graphlib
 import heapq
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stretto import plugins
+from stretto import limits, plugins
 from stretto.errors import ModelError, PlanError
 from stretto.formats.expansions import EXPANSIONS, expand
 from stretto.formats.onnx_functions import inline_functions
@@ -123,7 +124,10 @@ def _arrays(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> dict[str,
 
 def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
     name = sparse.values.name
+    limits.check_shape(sparse.dims, f"the sparse tensor {name!r}")
     values, indices = to_array(sparse.values, name), to_array(sparse.indices, name)
+    most = limits.MOST_SPARSITY * values.size + limits.FREE_ELEMENTS
+    limits.check(math.prod(sparse.dims), most, f"the full size of the sparse tensor {name!r}, of {values.size} values,")
     try:
         dense = np.zeros(math.prod(sparse.dims), values.dtype)
         dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tuple(sparse.dims))] = values
@@ -152,8 +156,15 @@ def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] |
     return tuple(map(size, info.type.tensor_type.shape.dim)) if info.type.tensor_type.HasField("shape") else None
 
 
+def _check_distinct(inputs: Iterable[onnx.ValueInfoProto]) -> None:
+    for name, count in Counter(info.name for info in inputs).items():
+        if count > 1:
+            raise ModelError(f"the input {name!r} is declared twice")
+
+
 def _inputs(infos: list[onnx.ValueInfoProto]) -> list[Value]:
     """Each open size gets a symbol of its own, because models reuse names for sizes that differ."""
+    _check_distinct(infos)
     shapes = [_declared_shape(info) for info in infos]
     unused = {size for shape in shapes for size in shape or () if isinstance(size, str)}
     names = Names(unused)
@@ -166,6 +177,7 @@ def _inputs(infos: list[onnx.ValueInfoProto]) -> list[Value]:
     inputs = [*map(_declared, infos)]
     for value, shape in zip(inputs, shapes):
         if shape is not None:
+            limits.check_shape([n if isinstance(n, int) else 1 for n in shape], f"the input {value.name!r}")
             value.shape = tuple(
                 n if isinstance(n, int) else symbol(n, f"{value.name}_{a}") for a, n in enumerate(shape)
             )
@@ -187,6 +199,7 @@ def _constants(arrays: dict[str, np.ndarray]) -> dict[str, Value]:
 
 def _body(proto: onnx.GraphProto, outer: dict[str, Value], opsets: dict[str, int]) -> Graph:
     """A closed graph: its last inputs stand for the ``outer`` values that are not constant."""
+    _check_distinct(proto.input)
     arrays = _arrays(proto, {})
     own = [replace(_declared(info), shape=_rank_only(info)) for info in proto.input if info.name not in arrays]
     defined = {*arrays, *(value.name for value in own), *(name for node in proto.node for name in node.output)}
@@ -220,8 +233,6 @@ def _read_bodies(node: Node, opsets: dict[str, int]) -> None:
         node.attrs[BATCHED] = 1
     given = 0 if node.op == "If" else count - (BATCHED in node.attrs)
     for role in ("then_branch", "else_branch") if node.op == "If" else ("body",):
-        if not isinstance(node.attrs[role], onnx.GraphProto):
-            raise ModelError(f"the {role} of {describe(node)} is not a graph")
         node.attrs[role] = body = _body(node.attrs[role], outer, opsets)
         has_results = len(body.outputs) - (node.op == "Loop") >= len(node.outputs)
         if len(body.inputs) != given + len(node.attrs[CAPTURES]) or not has_results:
@@ -276,6 +287,7 @@ def _add_nodes(graph: Graph, proto: onnx.GraphProto, values: dict[str, Value], o
     used = {(_domain(node.domain), node.op_type) for node in all_nodes(protos)}
     unifier = Unifier() if used & EXPANSIONS.keys() or any(needs_inference(op, opsets[""]) for _, op in used) else None
     for source in _in_order(protos, values):
+        _check_attributes(source, opsets)
         node = _node(source, node_names.fresh(source.name or source.op_type), values, value_names)
         check_form(node, opsets.get(node.domain))
         if is_custom := not _is_built_in(node.domain, node.op, opsets):
@@ -312,6 +324,21 @@ def _node(proto: onnx.NodeProto, name: str, values: dict[str, Value], names: Nam
     inputs = [values[read] if read else None for read in (*proto.input, *attrs.get(CAPTURES, ()))]
     values.update((value.name, value) for value in outputs)
     return Node(proto.op_type, inputs, outputs, attrs, name, _domain(proto.domain))
+
+
+def _check_attributes(node: onnx.NodeProto, opsets: dict[str, int]) -> None:
+    """One that the operator does not have is ignored, unless it could be taken for a body or a note of Stretto's."""
+    domain = _domain(node.domain)
+    schema = schema_of(node.op_type, domain, opsets.get(domain)) or schema_of(node.op_type, domain)
+    declared = schema.attributes if schema else {}
+    for attribute in node.attribute:
+        if attribute.name in declared:
+            is_right = attribute.type == int(declared[attribute.name].type) and not attribute.ref_attr_name
+            is_right &= attribute.HasField("g") == (attribute.type == attribute.GRAPH) and not attribute.graphs
+        else:
+            is_right = not (attribute.HasField("g") or attribute.graphs or attribute.name in (CAPTURES, BATCHED))
+        if not is_right:
+            raise ModelError(f"node {node.name!r} ({node.op_type}) has an attribute {attribute.name!r} of a wrong type")
 
 
 def check_form(node: Node, opset: int | None) -> None:

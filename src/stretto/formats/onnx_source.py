@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import re
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +16,17 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
-from stretto import system
+from stretto import limits, system
 from stretto.errors import ModelError
 from stretto.formats.edits import Edits
+from stretto.formats.onnx_vetting import check_nodes, mend_text
 from stretto.ops.schemas import numpy_type
 
 ModelSource: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Source"
 
 _LARGEST_INLINE = 256  # Smaller tensors stay in the skeleton, exactly as they were.
 _SMALLEST_MAPPED = 16 << 20  # A mapping holds a file descriptor, and some exporters write a file for each tensor.
+_DIGEST = re.compile(r"[0-9a-f]{40,}")
 _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
@@ -56,6 +60,7 @@ def load_source(source: ModelSource, edits: Edits | None = None, fetch: Callable
         _replace_initializers(model.graph, edits.initializers)
     weights = {}
     for name, tensor in named_tensors(model.graph):
+        limits.check_shape(tensor.dims, f"the tensor {name!r}")
         if math.prod(tensor.dims) > _LARGEST_INLINE and tensor.data_type != onnx.TensorProto.STRING:
             weights[name] = to_array(tensor, name, files.take(tensor))
             for field in _DATA_FIELDS:
@@ -111,6 +116,8 @@ def _parse(source: str | os.PathLike | bytes | onnx.ModelProto, path: Path | Non
         model.CopyFrom(source)
     else:
         try:
+            size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
+            limits.check(size, limits.MOST_FILE_BYTES, f"the size in bytes of {label}")
             data = source if isinstance(source, bytes) else Path(source).read_bytes()
             if not data:
                 raise NotOnnxError(f"{label} is empty")
@@ -121,6 +128,8 @@ def _parse(source: str | os.PathLike | bytes | onnx.ModelProto, path: Path | Non
             raise NotOnnxError(f"{label} is not an ONNX model, or is truncated") from error
     if not model.HasField("graph") or not (model.opset_import or 0 < model.ir_version < 3):
         raise NotOnnxError(f"{label} is not an ONNX model, or is truncated: it lacks a graph or an operator set")
+    check_nodes(model)
+    mend_text(model)
     return model
 
 
@@ -195,16 +204,21 @@ class _WeightFiles:
                 raise ModelError(f"the weight file {location!r} lies outside the model's folder")
             if self._fetch:
                 self._fetch(location)
+            if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe or a device might never end.
+                raise ModelError(f"the weight file {path} is not an ordinary file")
             is_large = path.stat().st_size >= _SMALLEST_MAPPED
             return system.map_file(path).data if is_large else memoryview(path.read_bytes())
         except OSError as error:
             raise ModelError(f"cannot read the weight file {path}: {error.strerror}") from error
+        except RuntimeError as error:
+            raise ModelError(f"cannot read the weight file {path}: its links go round in a circle") from error
 
 
 def _lies_with(path: Path, model_path: Path) -> bool:
-    """Model hubs link a model and its weights into one folder elsewhere, whose entries may be links in their turn."""
+    """Model hubs link a model and its weights into one folder elsewhere, whose entries may be links in their turn.
+    Those may lead anywhere, but only to a file that is named after its content, as none that holds a secret is."""
     if path.is_symlink() and model_path.is_symlink():
         folders = {(link.parent / link.readlink()).parent.resolve() for link in (path, model_path)}
-        if len(folders) == 1:
+        if len(folders) == 1 and _DIGEST.fullmatch(path.resolve().name):
             return True
     return any(map(path.resolve().is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent)))

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from stretto import limits
+
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 
@@ -43,6 +45,8 @@ class Expr:
         return _collect([*self.terms, *_terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, Expr):
+            _check_length(_length(self) * len(other.terms) + _length(other) * len(self.terms))
         return _collect((tuple(sorted(m + n, key=str)), c * d) for m, c in self.terms for n, d in _terms(other))
 
     __radd__ = __add__
@@ -96,6 +100,11 @@ def ceil_div(size: Any, divisor: Any) -> Any:
 
 def round_up(size: Any, multiple: int) -> Any:
     return ceil_div(size, multiple) * multiple
+
+
+def scale(size: Dim) -> int:
+    """Its largest coefficient, which tells how large it is for small values of the symbols."""
+    return max(abs(c) for _, c in size.terms) if isinstance(size, Expr) else abs(int(size))
 
 
 def is_nonnegative(size: Dim) -> bool:
@@ -168,7 +177,19 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return Expr(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)
 
 
+def _length(size: Dim) -> int:
+    """The symbols and the words of numbers that it takes to write out."""
+    calls = (factor for monomial, _ in _terms(size) for factor in monomial if isinstance(factor, Call))
+    own = sum(len(monomial) + 1 + c.bit_length() // 64 for monomial, c in _terms(size))
+    return own + sum(_length(call.left) + _length(call.right) for call in calls)
+
+
+def _check_length(length: int) -> None:
+    limits.check(length, limits.MOST_FORMULA_LENGTH, "the length of the formula for a size")
+
+
 def _call(function: str, left: Dim, right: Dim) -> Expr:
+    _check_length(_length(left) + _length(right))
     return Expr((((Call(function, left, right),), 1),))
 
 
@@ -195,7 +216,7 @@ def _floordiv(size: Dim, divisor: Dim) -> Dim:
 
 
 def _bracketed(size: Dim) -> str:
-    return str(size) if str(size).isidentifier() or isinstance(size, int) else f"({size})"
+    return text if (text := str(size)).isidentifier() or isinstance(size, int) else f"({text})"
 
 
 _FUNCTIONS: dict[str, Callable] = {"floordiv": _floordiv, "min": minimum, "max": maximum}

@@ -7,7 +7,8 @@ its program.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +28,9 @@ Fitted = tuple[dict[str, Graph], Sequence[Value] | None]
 """A node's bodies, bound to its inputs, and what its outputs are like, if that can be told."""
 
 BATCHED = "batched"  # Marks a Scan of opset 8, whose tensors have a batch axis and whose first input holds lengths.
+# Nested loops multiply their rounds of inference, so they share this many. After that, ranks are left to the run.
+MOST_ROUNDS = 100
+_rounds: ContextVar[Iterator[int]] = ContextVar("rounds")
 
 
 @dataclass(frozen=True)
@@ -73,14 +77,23 @@ def _fit_repeated(
 ) -> tuple[Graph, list[Value], list[Value] | None]:
     """A body bound to shapes that hold in every iteration, the states with those shapes, and the body's results."""
     states = [*map(common, states)]
-    while True:
-        body = _bound(node.attrs["body"], [*before, *states, *after, *_captured(node)], unifier)
-        if (results := results_of(body)) is None:
-            return body, states, None
-        widened = [*map(common, states, results[first_state:])]
-        if all((a.shape, a.container) == (b.shape, b.container) for a, b in zip(states, widened)):
-            return body, widened, results
-        states = widened
+
+    def bound() -> Graph:
+        return _bound(node.attrs["body"], [*before, *states, *after, *_captured(node)], unifier)
+
+    token = _rounds.set(rounds := _rounds.get(None) or iter(range(MOST_ROUNDS)))
+    try:
+        for _ in rounds:
+            if (results := results_of(body := bound())) is None:
+                return body, states, None
+            widened = [*map(common, states, results[first_state:])]
+            if all((a.shape, a.container) == (b.shape, b.container) for a, b in zip(states, widened)):
+                return body, widened, results
+            states = widened
+    finally:
+        _rounds.reset(token)
+    states = [common(value, replace(value, shape=None)) for value in states]
+    return bound(), states, None
 
 
 def _stacked(value: Value, count: Dim | None, axis: int = 0) -> Value:

@@ -12,7 +12,7 @@ import numpy as np
 from stretto.errors import InputError
 from stretto.graph import Formula, Graph, Node, Term, Value
 from stretto.ops import fallback
-from stretto.ops.registry import Array, describe, find, per_output
+from stretto.ops.registry import MISUSE, Array, describe, find, per_output
 
 _NO_SYMBOLS: Mapping[str, int] = MappingProxyType({})
 _HALF_PRECISION = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
@@ -90,7 +90,7 @@ def _evaluate(node: Node, arrays: Mapping[Value, Any], symbols: Mapping[str, int
                 return results
             finished = evaluate_formula(node.epilogue, [results[0], *map(fetch, node.extras)], wide)
             return [finished.reshape(results[0].shape)]
-    except (ValueError, IndexError) as error:
+    except MISUSE as error:
         raise InputError(f"{describe(node)}: {error}") from error
 
 

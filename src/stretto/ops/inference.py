@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from stretto import limits
 from stretto.errors import ModelError
-from stretto.graph import Graph, Node, Shape, Value
+from stretto.graph import Graph, Node, Shape, Value, dims
 from stretto.ops import fallback
-from stretto.ops.registry import describe, find, per_output
-from stretto.ops.schemas import defaults
+from stretto.ops.registry import MISUSE, describe, find, per_output
+from stretto.ops.schemas import attribute_conflict, defaults, schema_of, type_conflict
 from stretto.ops.sizes import propagate_sizes
 from stretto.ops.unifier import Unifier, is_unknown
 
@@ -42,7 +43,16 @@ def forget_shapes(graph: Graph) -> None:
 
 def _forward(graph: Graph, unifier: Unifier) -> None:
     for node in graph.nodes:
+        _check_validity(node)
         infer_outputs(node, unifier)
+
+
+def _check_validity(node: Node) -> None:
+    """``onnx.reference`` sees to those that Stretto does not define, and bodies to their own."""
+    if find(node) and schema_of(node.op, node.domain) and fallback.CAPTURES not in node.attrs:
+        types = {index: value.dtype for index, value in enumerate(node.inputs) if value and value.dtype is not None}
+        if problem := type_conflict(node.op, node.domain, (*types.items(),)) or attribute_conflict(node.op, node.attrs):
+            raise ModelError(f"{describe(node)} is invalid: {problem}")
 
 
 def infer_outputs(node: Node, unifier: Unifier, is_strict: bool = False) -> None:
@@ -61,8 +71,9 @@ def infer_outputs(node: Node, unifier: Unifier, is_strict: bool = False) -> None
         for value, dtype, shape in zip(node.outputs, types, shapes, strict=True):
             value.dtype = value.dtype if dtype is None else dtype
             _set_shape(value, shape, unifier)
+            _check_size(value, node)
         propagate_sizes(node, unifier)
-    except (ValueError, IndexError) as error:
+    except MISUSE as error:
         if has_assumptions:  # One of them may be at fault. Then its guard fails, and the real sizes decide.
             for value in node.outputs:
                 value.shape = value.sizes = None
@@ -81,6 +92,12 @@ def output_types(node: Node) -> list[np.dtype | None]:
 def shape_conflict(node: Node, cause: Exception) -> ModelError:
     given = ", ".join("?" if value.shape is None else str(list(value.shape)) for value in node.reads)
     return ModelError(f"{describe(node)} cannot take inputs of shapes {given}: {cause}")
+
+
+def _check_size(value: Value, node: Node) -> None:
+    if any(isinstance(size, int) and size < 0 for size in value.shape or ()):
+        raise ValueError(f"its result would have the shape {list(value.shape or ())}")
+    limits.check_shape([dims.scale(size or 0) for size in value.shape or ()], f"the result of {describe(node)}")
 
 
 def _set_shape(value: Value, shape: Shape | None, unifier: Unifier) -> None:

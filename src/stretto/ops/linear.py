@@ -13,7 +13,7 @@ from stretto.graph import Dim, Node, Shape
 from stretto.ops.registry import Array, operator
 from stretto.ops.unifier import Unifier, of_rank, rank_of
 
-_TERM = r"[A-Za-z]*(\.\.\.)?[A-Za-z]*"
+_TERM = r"[A-Za-z]*(\.\.\.[A-Za-z]*)?"
 
 
 def matmul_shape(node: Node, unifier: Unifier, a: Shape, b: Shape, *_: Shape | None) -> Shape:

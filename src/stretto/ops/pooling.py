@@ -40,7 +40,7 @@ def average_pool(x: Array, *, count_include_pad: int, node: Node) -> Array:
     window = resolve(node, x.shape)
     total = reduce(np.add, gather_taps(node, window, x))
     margins: Any = [*zip(window.pads_begin, window.pads_end)]
-    counted = np.pad(np.ones(x.shape[2:], x.dtype), margins, constant_values=count_include_pad)
+    counted = np.pad(np.ones(x.shape[2:], x.dtype), margins, constant_values=bool(count_include_pad))
     counted = np.pad(counted, [(0, stride) for stride in window.strides])  # An overhang never counts.
     return total / reduce(np.add, (counted[tap] for tap in window.taps(total.shape[2:])))
 

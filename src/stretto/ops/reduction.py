@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stretto.graph import Node, Shape
+from stretto.graph.dims import product
 from stretto.ops.registry import Array, fixed_type, operator
-from stretto.ops.unifier import Unifier, axes_of, integers, keeps_rank, of_rank, rank_of, replaced, same_shape
+from stretto.ops.unifier import Unifier, axes_of, integers, keeps_rank, of_rank, rank_of, replaced
 
 Axes: TypeAlias = tuple[int, ...]
 
@@ -83,7 +84,7 @@ _reduction("ReduceLogSumExp", _log_sum_exp)
 
 
 def _position_shape(node: Node, unifier: Unifier, x: Shape) -> Shape:
-    return replaced(x, node.attrs["axis"], *[1] * node.attrs["keepdims"])
+    return replaced(x, node.attrs["axis"], *[1] * bool(node.attrs["keepdims"]))
 
 
 def _position(op: str, function: Callable[..., Array]) -> None:
@@ -98,8 +99,14 @@ _position("ArgMax", np.argmax)
 _position("ArgMin", np.argmin)
 
 
+def _cumulative_shape(node: Node, unifier: Unifier, x: Shape, axis: Shape) -> Shape:
+    axes_of(integers(node.input(1)) or (), len(x))
+    unifier.same(product(axis), 1)
+    return x
+
+
 def _cumulative(op: str, function: np.ufunc) -> None:
-    @operator(op, same_shape, backward=keeps_rank())
+    @operator(op, _cumulative_shape, backward=keeps_rank())
     def cumulative(x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
         order = slice(None, None, -1 if reverse else 1)
         totals = function.accumulate(np.moveaxis(x, axis.item(), 0)[order])

@@ -16,6 +16,8 @@ from stretto.ops.unifier import Unifier
 from stretto.system import cached_property
 
 FUSED = "stretto"
+MISUSE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+"""What rules and references raise for operands or attributes that their operator does not take."""
 
 Array: TypeAlias = np.ndarray
 Rule: TypeAlias = "Callable[..., Shape | list[Shape] | None]"

@@ -22,7 +22,7 @@ def propagate_sizes(node: Node, unifier: Unifier) -> None:
     results = _compute(node, unifier) if node.epilogue is None and all(map(_is_small, node.outputs)) else None
     for index, value in enumerate(node.outputs):
         elements: Any = [None] if results is None else np.asarray(results[index], object).ravel().tolist()
-        if None in elements:
+        if None in elements or any(dims.scale(size) >> 64 for size in elements):  # The run would wrap it around.
             value.sizes = None
         else:
             sizes = [unifier.canonical(size) if isinstance(size, Expr) else int(size) for size in elements]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from stretto import limits
 from stretto.graph import Dim, Node, Shape, dims
-from stretto.ops.registry import Array
+from stretto.ops.registry import Array, describe
 from stretto.ops.unifier import Unifier
 
 
@@ -54,11 +56,15 @@ def resolve(node: Node, x: Shape, weights: Any = None) -> Window:
     pads = pads or (0,) * (2 * rank)
     if not len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank or min(strides + dilations) < 1:
         raise ValueError(f"the kernel, strides, dilations or pads do not suit {rank} spatial axes")
+    if any(isinstance(size, int) and size < 1 for size in kernel):
+        raise ValueError("the kernel is empty")
+    spans = math.prod(map(dims.scale, kernel)), *strides, *dilations, *map(abs, pads)
+    limits.check(max(spans), limits.MOST_WINDOW, f"the window, stride, dilation or padding of {describe(node)}")
     given = Window(kernel, strides, dilations, pads[:rank], pads[rank:])
     is_same = mode in ("SAME_UPPER", "SAME_LOWER")
     if node.op == "ConvTranspose" and (is_same or attrs.get("output_shape")):
         wanted = (attrs.get("output_shape") or [size * stride for size, stride in zip(sizes, strides)])[-rank:]
-        totals = [full - size for full, size in zip(spread_sizes(node, given, sizes), wanted)]
+        totals = [full - size for full, size in zip(spread_sizes(node, given, sizes), wanted, strict=True)]
     elif is_same:
         axes = zip(sizes, strides, given.extents)
         totals = [dims.maximum((dims.ceil_div(n, s) - 1) * s + extent - n, 0) for n, s, extent in axes]

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from stretto import limits
 from stretto.graph import Dim, Graph, Node, Shape, Value
 from stretto.graph.names import Names
 from stretto.ops.registry import FUSED
@@ -56,6 +57,9 @@ class Editor:
         self._root = Node("", [], [])  # The node that is being rewritten, after which new things are named.
         values = [*graph.inputs, *graph.outputs, *(v for node in graph.nodes for v in (*node.reads, *node.outputs))]
         self._names = Names(value.name for value in values)
+        weights = sum(value.constant.size for value in {*values} if value.constant is not None)
+        self.foldable_elements = limits.MOST_FOLDED_ELEMENTS + 2 * weights
+        """By how much folding may still make constants grow."""
         needed = set(graph.outputs)
         for node in reversed(graph.nodes):
             if needed.intersection(node.outputs):

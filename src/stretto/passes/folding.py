@@ -11,6 +11,7 @@ import numpy as np
 from stretto.errors import StrettoError
 from stretto.graph import Node, Value
 from stretto.graph.dims import symbols_of
+from stretto.limits import FREE_ELEMENTS
 from stretto.ops import evaluate
 from stretto.ops.fallback import CAPTURES
 from stretto.ops.registry import FUSED
@@ -20,7 +21,6 @@ from stretto.passes.inference import infer_node
 MIRROR = "_mirror"  # In the name of a node that repeats another on purpose, to save memory. ONNX files keep it.
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")  # Their fast routines need constant weights, whatever those cost.
-_FREE_ELEMENTS = 1 << 18  # A constant may grow to this size by folding; beyond it, only to that of its inputs.
 _COMPARED_ELEMENTS = 16  # Larger constants are equal only if they are the same value, which spares reading weights.
 
 
@@ -31,10 +31,15 @@ def fold_constants(edit: Editor, node: Node) -> Sequence[Value] | None:
         infer_node(edit.graph, node)  # Earlier folding may have settled what the shape depends on.
     if _reads_sizes(node) or len(arrays) < len(set(node.reads)) or not is_pure(node):
         return None
-    counts = (math.prod(s for s in value.shape or () if isinstance(s, int)) for value in node.outputs)
-    is_kernel = any(r.op in _CONVOLUTIONS and r.optional(1) is node.output for r in edit.readers(node.output))
-    if not is_kernel and sum(counts) > max(_FREE_ELEMENTS, sum(array.size for array in arrays.values())):
+    if any(array.dtype.hasobject for array in arrays.values()):  # Work on strings has no bound in time or room.
         return None
+    count = sum(math.prod(s for s in value.shape or () if isinstance(s, int)) for value in node.outputs)
+    sizes = [array.size for array in arrays.values()]
+    is_kernel = any(r.op in _CONVOLUTIONS and r.optional(1) is node.output for r in edit.readers(node.output))
+    growth = max(0, count - max(sizes, default=0))
+    if growth > edit.foldable_elements or (not is_kernel and count > max(FREE_ELEMENTS, sum(sizes))):
+        return None
+    edit.foldable_elements -= growth
     try:
         results = evaluate(node, arrays)
     except StrettoError:

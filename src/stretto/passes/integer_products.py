@@ -47,7 +47,8 @@ def spell_out_scaled_product(edit: Editor, node: Node) -> Value | None:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = node.reads
     if not is_sized(node) or not all(map(is_float32, (x_scale, w_scale, scale))) or len(w_scale.dims) > 1:
         return None
-    if not (_is_per_tensor(x, x_scale) and _is_per_tensor(zero, scale) and w.dtype in _BYTES):
+    are_single = _is_per_tensor(x, x_scale) and _is_per_tensor(x, x_zero) and _is_per_tensor(zero, scale)
+    if not (are_single and _is_per_tensor(zero, zero) and w.dtype in _BYTES and len(w_zero.dims) <= 1):
         return None
     is_conv = node.op == "QLinearConv"
     operands = [

@@ -110,7 +110,7 @@ class _Pattern:
         self.parts[part] = token
 
     def span(self, item: str) -> range:
-        match = re.fullmatch(r"(\d+)(?:\.\.(\d+))?", item.strip())
+        match = re.fullmatch(r"(\d{1,18})(?:\.\.(\d{1,18}))?", item.strip())
         if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise self.error(f"{item!r} is neither a layer number nor a rising range; write them as in @1,2,5..7")
         return span

@@ -14,7 +14,8 @@ import numpy as np
 from stretto.codegen.control import arguments, call, finish, when
 from stretto.codegen.cpu import LINE, Cpu
 from stretto.codegen.function import Function
-from stretto.codegen.memory import Array, Pointer, stack
+from stretto.codegen.memory import Array, Pointer, Variable, stack
+from stretto.codegen.overflow import Watched
 from stretto.codegen.values import Index, Val, as_value, maximum, minimum, where
 from stretto.graph import Dim, Value, View, dims
 from stretto.runtime.abi import Context
@@ -199,12 +200,16 @@ class Forward:
         return kernel
 
 
-def compute_size(size: Dim, symbols: Sequence[str], table: Pointer) -> Index:
-    """Emit the arithmetic of a size, given the table that holds the symbols' values."""
+def compute_size(size: Dim, symbols: Sequence[str], table: Pointer, overflow: Variable | None = None) -> Index:
+    """Emit the arithmetic of a size, given the table that holds the symbols' values. It may set ``overflow``."""
+
+    def watched(word: Val) -> Val:
+        return Watched(word, overflow) if overflow else word
 
     def floordiv(a: Index, b: Index) -> Index:
         dividend, divisor = as_value(a), maximum(b, 1)
         return where(dividend < 0, dividend - divisor + 1, dividend) / divisor
 
-    values = {name: table[symbols.index(name)] for name in sorted(dims.symbols_of(size))}
-    return dims.evaluate(size, values, {"floordiv": floordiv, "min": minimum, "max": maximum})
+    values = {name: watched(table[symbols.index(name)]) for name in sorted(dims.symbols_of(size))}
+    functions = {"floordiv": floordiv, "min": minimum, "max": maximum}
+    return dims.evaluate(size, values, {name: lambda a, b, f=f: watched(f(a, b)) for name, f in functions.items()})

@@ -22,6 +22,7 @@ Recipe = dict[str, Sequence[int | str]]
 CYCLES_PER_SECOND = 3e9
 BYTES_PER_SECOND = 25e9
 STAGE_SECONDS = 0.4e-6
+LARGEST_TYPICAL = 1 << 40  # Keeps sums of guesses within a word, whatever sizes a plan claims.
 
 
 class Refusal(Exception):
@@ -45,7 +46,7 @@ class Machine:
     """Whether routines that are ``is_fast_math`` are on offer."""
 
     def typical(self, size: Dim) -> int:
-        return max(1, dims.evaluate(size, self.sizes))
+        return min(max(1, dims.evaluate(size, self.sizes)), LARGEST_TYPICAL)
 
 
 class Noise(NamedTuple):

@@ -41,7 +41,7 @@ def fetch(key: str) -> tuple[Any, np.ndarray] | None:
     """An entry's header, and its payload mapped into memory."""
     path = _path(key)
     with suppress(OSError, ValueError):
-        if system.is_private(path.parent) and system.is_private(path):
+        if system.is_private(path.parent) and system.is_private(path) and path.is_file():
             data = system.map_file(path)
             if data[:16].tobytes() == _checksum(key, [data[16:].data]):
                 with suppress(OSError):
@@ -59,7 +59,7 @@ def store(key: str, header: Any, payload: Sequence[bytes | memoryview] = ()) -> 
     with suppress(OSError, StrettoError):
         _path(key).parent.mkdir(0o700, parents=True, exist_ok=True)
         if system.is_private(_path(key).parent) and sum(map(len, chunks)) < MOST_BYTES // 2:
-            with atomic_path(_path(key)) as temporary, temporary.open("wb") as file:
+            with atomic_path(_path(key), is_durable=False) as temporary, temporary.open("wb") as file:
                 temporary.chmod(0o600)
                 file.writelines([_checksum(key, chunks), *chunks])
 

@@ -14,7 +14,7 @@ from stretto.codegen.control import arguments
 from stretto.codegen.cpu import LINE
 from stretto.codegen.function import Function
 from stretto.codegen.llvm import compile_function
-from stretto.codegen.memory import Pointer
+from stretto.codegen.memory import Pointer, Variable
 from stretto.graph import Dim, Expr, Guard, Value, dims
 from stretto.graph.core import symbols_in
 from stretto.graph.lifetimes import Lifetime, assign_slots
@@ -27,6 +27,8 @@ from stretto.runtime.program import Binding, Program, Stage
 from stretto.signature import TensorInfo
 from stretto.tuning.catalog import SERIAL
 from stretto.tuning.placement import Placement, Tensor
+
+OVERFLOW = dims.symbol("?overflow")  # Among the numbers, whether any of the others has wrapped around.
 
 
 def assemble(
@@ -122,7 +124,7 @@ class _Assembler:
         self.numbers: dict[Dim, int] = {}
         self.code: dict[bytes, int] = {}
         self.scratch: dict[Dim, None] = {}
-        self.guards: list[Guard] = []
+        self.guards = [Guard(OVERFLOW, "==")] if symbols and not for_export else []
         self.held: list[object] = []
         self._compiled: list[tuple[int, Routine, Forward]] = []
         self._spans: dict[Buffer, tuple[int, int]] = {}
@@ -209,9 +211,11 @@ class _Assembler:
         function = Function(self.machine.cpu, 2)
         with function.writing():
             symbols, numbers = map(Pointer.from_word, arguments())
+            overflow = Variable(False)
             for size, index in self.numbers.items():
-                if isinstance(size, Expr):
-                    numbers[index] = compute_size(size, self.symbols, symbols)
+                if isinstance(size, Expr) and size is not OVERFLOW:
+                    numbers[index] = compute_size(size, self.symbols, symbols, overflow)
+            numbers[self.numbers[OVERFLOW]] = overflow.value.to("int64")
         return self._code_of(function)
 
     def _code_of(self, function: Function) -> int:
