@@ -173,6 +173,7 @@ SAVED = {
     "float tiff": deep("TIFF", np.float32, 1),
     "palette": lambda x: (encoded(x.quantize(), "GIF"), x.quantize().convert("RGB")),
     "cmyk": lambda x: (encoded(x.convert("CMYK"), "JPEG", quality=100, subsampling=0), x),
+    "cmyk with a damaged profile": lambda x: (encoded(x.convert("CMYK"), "TIFF", icc_profile=b"junk"), x),
     "alpha": half_hidden("RGBA", "PNG"),
     "gray with alpha": half_hidden("LA", "PNG"),
     "transparent palette entry": half_hidden("P", "PNG", transparency=0),
@@ -190,6 +191,13 @@ def test_a_photo_is_read_as_a_viewer_shows_it(name):
         np.testing.assert_allclose(stretto.read_photo(photo), np.asarray(seen, int)[None], atol=4)
 
 
+def test_an_array_may_have_up_to_four_channels():
+    rgb = np.asarray(picture())
+    for array in (rgb, rgb[None], np.asarray(picture().convert("RGBA"))):
+        np.testing.assert_array_equal(stretto.read_photo(array), rgb[None])
+    np.testing.assert_array_equal(stretto.read_photo(rgb[..., 0]), rgb[None, ..., [0, 0, 0]])
+
+
 @pytest.mark.parametrize(
     ("photo", "message"),
     [
@@ -197,9 +205,10 @@ def test_a_photo_is_read_as_a_viewer_shows_it(name):
         (encoded(picture(), "JPEG")[:900], "truncated"),
         (b"P6 100000 100000 255 ", "exceeds limit"),
         ("absent.jpg", "cannot read absent.jpg: No such file"),
-        (np.full((4, 4), 300, np.float32), "levels are not from 0 to 1"),
+        (encoded(Image.new("F", (4, 4), 300), "TIFF"), "levels are not from 0 to 1"),
+        (np.zeros((4, 4, 3)), "must be uint8"),
     ],
-    ids=["empty", "truncated", "huge", "absent", "too bright"],
+    ids=["empty", "truncated", "huge", "absent", "too bright", "floats"],
 )
 def test_a_bad_photo_is_refused_with_the_cause(photo, message):
     with pytest.raises(stretto.InputError, match=message):

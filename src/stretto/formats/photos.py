@@ -6,6 +6,7 @@ import io
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
@@ -40,11 +41,14 @@ DRAFT_MARGIN = 2  # A draft keeps this many times the pixels of the resized phot
 def read_photo(photo: Photo, draft_for: int = 0) -> np.ndarray:
     """RGB bytes of the shape ``[1, height, width, 3]``, upright, with anything transparent laid over white.
 
-    A photo is a path, a file's content, a Pillow image, or an array of ``[height, width]`` with up to four channels.
+    A photo is a path, a file's content, a Pillow image, or bytes as ``[height, width]`` with up to four channels.
     If it will be resized to a side of ``draft_for``, a much larger one is shrunk as it is read, which is faster.
     """
-    if isinstance(photo, np.ndarray) and photo.dtype == np.uint8 and photo.shape[2:] == (3,):
-        return photo[None]
+    if isinstance(photo, np.ndarray):
+        if photo.dtype != np.uint8 or photo.shape[:-3] not in [(), (1,)]:
+            raise InputError(f"a photo must be uint8 [height, width, channels], not {photo.dtype} {[*photo.shape]}")
+        if photo.shape[2:][-1:] == (3,):
+            return photo.reshape(1, *photo.shape[-3:])
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
@@ -71,7 +75,7 @@ def _pixels(image: Image, draft_for: int) -> np.ndarray:
         image = image.reduce(factor)
     pixels = np.empty((1, image.height, image.width, 3), np.uint8)
     for top in range(0, image.height, STRIP):
-        pixels[0, top : top + STRIP] = image.crop((0, top, image.width, min(top + STRIP, image.height)))
+        pixels[0, top : top + STRIP] = np.asarray(image.crop((0, top, image.width, min(top + STRIP, image.height))))
     return pixels
 
 
@@ -86,8 +90,10 @@ def _in_rgb(image: Image) -> Image:
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 
-        inks, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-        return ImageCms.ImageCmsTransform(inks, ImageCms.ImageCmsProfile(screen), "CMYK", "RGB").apply(image)
+        with suppress(ImageCms.PyCMSError):  # Viewers also do without a profile that is damaged.
+            return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply(
+                image
+            )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -72,7 +72,9 @@ class _Joiner:
         main_nodes, graph.nodes = graph.nodes, []
         x = self._add("preprocess", "Photo", photo, domain=FUSED, **attrs)
         if (dtype := np.dtype(image.dtype)).kind in "iu":
-            limits = (self._constant(np.float32(limit)) for limit in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+            limits = (
+                self._constant(np.float32(limit)) for limit in (np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+            )
             x = self._add("preprocess", "Clip", self._add("preprocess", "Round", x), *limits)
         if dtype != np.float32:
             x = self._add("preprocess", "Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
