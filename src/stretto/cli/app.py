@@ -17,6 +17,7 @@ from stretto.cli.display import notify
 from stretto.cli.export import export
 from stretto.cli.inspect import inspect
 from stretto.cli.profile import profile
+from stretto.cli.report import report
 from stretto.cli.routines import routines
 from stretto.cli.run import run
 from stretto.cli.tune import tune
@@ -65,6 +66,7 @@ app.command(cls=BenchCommand)(bench)
 app.command()(profile)
 app.command()(compare)
 app.command()(routines)
+app.command()(report)
 app.command()(inspect)
 app.command()(attach)
 app.command()(export)

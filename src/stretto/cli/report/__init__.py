@@ -1,0 +1,84 @@
+"""``stretto report``."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import stretto
+from stretto.cli import arguments
+from stretto.cli.display import notify, say
+from stretto.cli.options import with_options
+from stretto.cli.plans import saved_plan
+from stretto.cli.tune import tune_aloud
+from stretto.files import atomic_path
+from stretto.origin import Origin
+
+if TYPE_CHECKING:
+    from stretto.cli.report.page import Errors
+
+
+@with_options()
+def report(
+    model: arguments.ModelPath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the page.")] = Path("report.html"),
+    samples: arguments.Samples = None,
+    shapes: arguments.Shapes = None,
+    time_budget: arguments.TimeBudget = None,
+    compare: Annotated[bool, typer.Option(help="Measure each step's error against the reference.")] = True,
+    *,
+    options: stretto.Options,
+) -> None:
+    """Write one HTML page on where the time, the memory and the error go."""
+    from stretto.cli.report.page import render
+
+    arguments.check_writable(output)
+    origin = Origin(model)
+    graph = origin.read()
+    if origin.path and output.exists() and output.samefile(origin.path):
+        raise stretto.OptionError(f"the page would replace the model {model}; give another --output")
+    sizes = arguments.parse_shapes(shapes, graph)
+    tuning = replace(options, time_budget=time_budget)
+    if (plan := _tuned_plan(origin, graph, tuning)) is None:
+        say("The model is not tuned for these settings, so it is tuned now. The plan is not kept.")
+        plan = tune_aloud(graph, samples=samples, shapes=sizes, options=tuning).plan
+    options = replace(options, threads=plan.threads)
+    errors = _errors(origin, plan, samples, sizes, options) if compare else ({}, "Not measured, as asked.")
+    with atomic_path(output) as temporary:
+        temporary.write_text(render(plan, Path(model).name, *errors), "utf-8", "replace")
+    say(f"Saved {output}")
+
+
+def _tuned_plan(origin: Origin, graph: stretto.Graph, options: stretto.Options) -> stretto.Plan | None:
+    try:
+        plan = saved_plan(origin, graph)
+    except stretto.PlanError as error:
+        notify("warning", error)
+        return None
+    is_timed = plan and plan.time is not None and plan.default_time is not None
+    return plan if plan and is_timed and options in (stretto.Options(), stretto.Options(plan.threads)) else None
+
+
+def _errors(
+    origin: Origin,
+    plan: stretto.Plan,
+    samples: Path | None,
+    shapes: Mapping[str, Sequence[int]],
+    options: stretto.Options,
+) -> tuple["Errors", str]:
+    """What the steps' errors are, and a note on how they were measured or why they were not."""
+    if plan.scales and samples is None:
+        return {}, "Not measured: the plan is calibrated for real inputs, so give the report --samples."
+    try:
+        checks = stretto.compare(origin.source, samples, shapes, plan=plan, options=options).layers
+    except stretto.InputError as error:
+        if samples or shapes:
+            raise
+        return {}, f"Not measured: {error}."
+    errors = {(c.step.values, c.step.routine): (c.error, c.total_error) for c in sorted(checks, key=lambda c: c.error)}
+    departure = next((check for check in checks if check.departs), None)
+    verdict = f"{departure.layer!r} is the first layer that errs" if departure else "No step errs"
+    note = f"Measured on one {'sample' if samples else 'seeded input'}. {verdict} by more than its rounding explains."
+    return errors, note
