@@ -37,16 +37,15 @@ def compiles(monkeypatch):
     return load
 
 
-def test_a_hit_imports_neither_onnx_nor_the_passes(path):
-    stretto.load(path)
+def test_a_hit_imports_neither_onnx_nor_the_compiler(path):
     script = """
 import sys, numpy, stretto
 stretto.load(sys.argv[1]).run({"image": numpy.ones((1, 3, 8, 8))})
 print(*sys.modules)
 """
-    modules = subprocess.check_output([sys.executable, "-c", script, path], text=True).split()
+    _, modules = (subprocess.check_output([sys.executable, "-c", script, path], text=True).split() for _ in range(2))
     assert "stretto.runtime.executable" in modules
-    assert not {"onnx", "stretto.passes", "stretto.ops", "stretto.tuning"} & {*modules}
+    assert not {"onnx", "ml_dtypes", "llvmlite.binding", "stretto.passes", "stretto.ops", "stretto.tuning"} & {*modules}
 
 
 def test_the_key_covers_content_and_options_but_not_the_name(path, compiles):

@@ -111,14 +111,14 @@ class Origin:
             from stretto.formats.onnx_reader import read_onnx
             from stretto.formats.onnx_source import load_source
 
-        if isinstance(graph := self._checkpoint(self.json_path) if self.json_path else self.source, Graph):
+        if isinstance(source := self._checkpoint(self.json_path) if self.json_path else self.source, Graph):
             with system.fork_lock:
                 from stretto.formats.onnx_export import as_onnx
                 from stretto.passes.runnable import runnable
 
-            return as_onnx(runnable(graph)) if self.json_path else runnable(graph)  # A file gets ONNX's checks.
+            return as_onnx(runnable(source)) if self.json_path else runnable(source)  # A file gets ONNX's checks.
         fetch = self._hub.fetch_beside if self._hub else None
-        return read_onnx(load_source(self.source, self.edits, fetch))
+        return read_onnx(load_source(source, self.edits, fetch))
 
 
 def _address_of(source: object) -> str | None:
