@@ -1,5 +1,7 @@
 """The examples in the manual work as shown."""
 
+import inspect
+import pkgutil
 import re
 import subprocess
 import sys
@@ -37,3 +39,16 @@ def test_the_examples_run(page, tmp_path):
     """Each page gets a process of its own, since examples register routines and replace modules."""
     done = subprocess.run([sys.executable, doc_examples.__file__, page], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_python_name_of_each_original_member_resolves():
+    rows = re.findall(r"^\| (`.*) \| (.*) \|$", (ROOT / "docs/origins.md").read_text(), re.MULTILINE)
+    assert len(rows) > 40
+    for member, meaning in rows:
+        names = re.findall(r"`(\w+(?:\.\w+)+)(?:\((.*?)\))?`", meaning)
+        assert names, member
+        for name, parameters in names:
+            owner, _, last = name.rpartition(".")
+            if last not in inspect.get_annotations(pkgutil.resolve_name(owner)):
+                found = pkgutil.resolve_name(name)
+                assert not parameters or {*parameters.split(", ")} <= {*inspect.signature(found).parameters}, name

@@ -53,6 +53,8 @@ BACK_OFF: Sequence[Callable[[Routine], bool]] = (
 class Optimizer:
     """``optimize`` profiles, searches, and keeps the result only if it is accurate and beats the default plan."""
 
+    profiler: Profiler
+
     def __init__(self, profiler: Profiler) -> None:
         self.profiler = profiler
         self._result: tuple[Plan, Program] | None = None
