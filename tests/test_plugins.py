@@ -275,6 +275,9 @@ def test_a_c_function_is_a_stage_whose_address_is_never_cached(tmp_path):
         np.testing.assert_allclose(model.run({"x": x})["y"], factor * x + offsets, 1e-5, 1e-6)
     with pytest.raises(stretto.InputError, match="unlucky"):
         model.run({"x": np.full((1, 40), 13)})
+    factors.append(1.0)
+    with pytest.raises(stretto.PlanError, match=r"\(mine\) needs this process"):
+        stretto.export(path, tmp_path / "out", shapes={"x": (1, 40)}, routines=["cpu/mine"])
 
 
 class Split(stretto.Operator):
@@ -341,7 +344,7 @@ def test_the_example_package_wins_its_layer_and_survives_saving(tmp_path):
     load = """
 model = stretto.load("tuned.onnx", threads=1)
 numpy.save("y.npy", model.run({"x": numpy.load("x.npy")})["y"])
-print(model.plan.steps[0].routine.rpartition("/")[2], "stretto.tuning" in sys.modules)"""
+print(model.plan.steps[0].routine.rpartition("/")[2], bool({"onnx", "ml_dtypes"} & {*sys.modules}))"""
     first = python(f'stretto.tune("net.onnx", threads=1).save("tuned.onnx"){load}')
     assert (first.stdout, first.stderr, python(load).stdout) == ("lrn True\n", "", "lrn False\n")
     with warnings.catch_warnings(record=True, action="always") as seen:

@@ -158,7 +158,8 @@ def _sealed(unclosed: str) -> str:
 def _plan(data: dict[str, Any]) -> Plan:
     data |= {"steps": tuple(map(_step, data["steps"])), "pinned": tuple(map(str, data["pinned"]))}
     data["plugins"] = {name: Mark(*map(str, mark)) for name, mark in data.get("plugins", {}).items()}
-    plan = Plan(**data | {"ceilings": tuple(data.get("ceilings", ()))})
+    data["ceilings"] = tuple(data.get("ceilings", ()))
+    plan = Plan(**data)
     _check_amounts(plan.arena_bytes, *plan.ceilings)
     if plan.ceilings and not (len(plan.ceilings) == 3 and all(plan.ceilings)):
         raise ValueError("the ceilings are incomplete")

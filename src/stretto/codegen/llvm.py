@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import llvmlite.binding as llvm
+import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16"; it is too slow to import with the language)
 import xxhash
 
 from stretto import system

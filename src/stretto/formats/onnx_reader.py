@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -333,7 +333,7 @@ def _check_attributes(node: onnx.NodeProto, opsets: dict[str, int]) -> None:
     declared = schema.attributes if schema else {}
     for attribute in node.attribute:
         if attribute.name in declared:
-            is_right = attribute.type == int(declared[attribute.name].type) and not attribute.ref_attr_name
+            is_right = attribute.type == cast(Any, declared[attribute.name].type).value and not attribute.ref_attr_name
             is_right &= attribute.HasField("g") == (attribute.type == attribute.GRAPH) and not attribute.graphs
         else:
             is_right = not (attribute.HasField("g") or attribute.graphs or attribute.name in (CAPTURES, BATCHED))

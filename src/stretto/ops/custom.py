@@ -23,7 +23,7 @@ def adopt(name: str) -> plugins.Mark | None:
     if not (plugin := plugins.find(name)) or not issubclass(meaning := plugin.cls, plugins.Operator):
         return None
 
-    def rule(node: Node, unifier: Unifier, *shapes: Shape | None) -> list[Shape | None]:
+    def rule(node: Node, unifier: Unifier, *shapes: Shape | None) -> list[Any]:
         found = _for_each_output(node, meaning(node.attrs).shapes(*shapes))
         return [shape and tuple(unifier.unknown() if size is None else size for size in shape) for shape in found]
 

@@ -166,7 +166,7 @@ class Forward:
         That is a ``ctypes`` pointer to ``int function(void *obj, int task, const void *arguments)``. Each argument
         takes 64 bits. By default they are the tensors read, and then those written.
         """
-        if isinstance(function, ctypes._CFuncPtr):
+        if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
             function = self._caller(function, obj, [*self.reads, *self.writes] if arguments is None else arguments)
         elif obj is not None or arguments is not None:
             raise TypeError("only a C function takes obj and arguments")

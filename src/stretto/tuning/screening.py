@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -26,10 +26,12 @@ class Screen:
     """The plug-ins on offer for one graph. A candidate that raises an error, or fails the ``check``, is not made."""
 
     def __init__(self, offered: Sequence[Plugin], check: Check | None = None) -> None:
-        self._check, self._made = check, dict[Hashable, Routine | None]()
+        self._check, self._made = check, dict[tuple, Routine | None]()
         self._faults: dict[tuple[str, str], list[tuple[Node, str]]] = {}
         self._clashes = [plugin for plugin in offered if plugin.name in built_in_names() + LEVELS]
-        self.plugins = {plugin.cls: plugin for plugin in offered if plugin not in self._clashes}
+        self.plugins: dict[type[Routine], Plugin] = {
+            plugin.cls: plugin for plugin in offered if plugin not in self._clashes
+        }
 
     @property
     def fault_count(self) -> int:
@@ -91,7 +93,8 @@ def vouched_for(plan: Plan, isa: str) -> tuple[list[Plugin], list[str]]:
     marks, now = plan.plugins, plugins.digests(plan.plugins)
     changed = [name for name, mark in marks.items() if now[name] not in (None, mark.digest)]
     operators = [name for name in marks if "." in name]
-    usable, notices = [], []
+    usable: list[Plugin] = []
+    notices: list[str] = []
     for name in marks.keys() - operators:
         if (plugin := plugins.find(name)) is None:
             notices += f"the plan needs the routine {plugins.absence(name, marks[name])}", *plugins.discover()
