@@ -38,6 +38,7 @@ ORACLE: dict[str, tuple[str, str]] = {
         "The spec allows SAME padding with dilation; onnxruntime refuses to run it. "
         "With the equivalent explicit pads, onnxruntime matches the reference.",
     ),
+    "int8_pair_saturation": ("reference", "Without VNNI, onnxruntime's own products saturate."),
     "pool_ceil_mode_divisor": (
         "onnxruntime",
         "count_include_pad adds pad cells only, and the ceil_mode overhang is not "
