@@ -18,8 +18,9 @@ from small_models import FLOAT, build, chain, classifier, node, normal, save
 
 import stretto
 import stretto.onnxruntime as ort
-from stretto import system
+from stretto import passes, system
 from stretto.runtime.executable import Frame
+from stretto.runtime.pool import ThreadPool
 from stretto.tuning import profiler
 
 OPEN = ("batch", 3, "height", "width")
@@ -64,6 +65,21 @@ def test_models_share_workers_and_want_no_more_than_there_are_cores(path, two_co
     for model in [stretto.load(path, threads=threads) for threads in (2, 64)]:
         model.run({"image": normal(8, 3, 32, 32)})
     assert {*threading.enumerate()} <= {*workers}
+
+
+def test_no_worker_is_started_twice_after_an_interruption(monkeypatch):
+    pool, started = ThreadPool(), []
+
+    def start(thread):
+        started.append(thread.name)
+        if len(started) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        pool.grow(4)
+    pool.grow(4)
+    assert started == ["stretto-1", "stretto-2", "stretto-3"]
 
 
 FORKS = """
@@ -117,6 +133,31 @@ def test_a_child_works_though_another_thread_was_importing_compiling_or_running(
     assert subprocess.check_output(command, env=environment, text=True).split() == ["0"] * 4
 
 
+FORK_AND_LOGGING = """
+import os, signal, threading, time
+import stretto
+import logging
+
+def late_import():
+    with stretto.system.fork_lock:
+        is_importing.set()
+        is_forking.wait()
+        time.sleep(0.05)
+        logging.getLogger("library")
+
+is_importing, is_forking = threading.Event(), threading.Event()
+os.register_at_fork(before=is_forking.set)
+threading.Thread(target=late_import).start()
+is_importing.wait()
+signal.alarm(600)
+os.fork()
+"""
+
+
+def test_a_fork_does_not_block_the_import_that_it_waits_for():
+    assert subprocess.call([sys.executable, "-c", FORK_AND_LOGGING]) == 0
+
+
 def test_a_pickle_refers_to_the_file_and_holds_no_code(path, monkeypatch):
     monkeypatch.chdir(path.parent)
     model = stretto.load(path.name, threads=2)
@@ -160,6 +201,17 @@ def test_a_session_can_be_pickled(path):
     other = pickle.loads(pickle.dumps(session))
     assert other.stretto_model.options.threads == 1 and other.get_inputs()[0].shape == [*OPEN]
     np.testing.assert_array_equal(*(each.run(["scores"], FEED) for each in (session, other)))
+
+
+def test_a_pickled_model_keeps_its_variables_and_a_session_none(tmp_path):
+    b, feed = passes.GraphBuilder(), {"x": np.ones(1, np.float32)}
+    total = b.variable("total", value=np.zeros(1))
+    b.assign(total, total + b.variable("x", (1,)))
+    model = stretto.load(b.graph(b.Neg(total, name="y")))
+    model.save(tmp_path / "counter.onnx")
+    other, session = pickle.loads(pickle.dumps([model, ort.InferenceSession(tmp_path / "counter.onnx")]))
+    assert [other.run(feed)["y"].item() for _ in range(2)] == [-1, -2]
+    assert [[y.item() for y in session.run(None, feed)] for _ in range(2)] == [[-1, 1]] * 2
 
 
 def storage_of(model):

@@ -46,9 +46,10 @@ class Provenance:
         return replace(self, digest=None, weight_digests={}, held=self.graph())
 
     def load_again(self, options: Options, links: Mapping[str, str] | None) -> Model:
+        """Without ``links`` the model keeps nothing, not even its variables."""
         loaded = self.load(self.origin, options, self.plan, links)
         self._require((loaded.digest, loaded.weight_digests) == (self.digest, self.weight_digests))
-        return loaded.model
+        return loaded.model.without_state() if links is None else loaded.model
 
     def _is_current(self) -> bool:
         weights = self.origin.weight_digests(self.weight_digests)

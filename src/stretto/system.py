@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import logging  # noqa: F401 (see fork_lock)
 import math
 import mmap
 import os
@@ -26,7 +27,10 @@ CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "flags", "CPU implementer", "CPU part", "Features")
 
 fork_lock = threading.RLock()
-"""A fork waits for it. It is held during work that a child could not finish: late imports, and calls to LLVM."""
+"""A fork waits for it. It is held during work that a child could not finish: late imports, and calls to LLVM.
+
+A fork also takes the lock of ``logging``, which those imports need. Later handlers run first, so ours must be later.
+"""
 os.register_at_fork(before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=fork_lock.release)
 _thread_locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 _c_library = ctypes.CDLL(None, use_errno=True)

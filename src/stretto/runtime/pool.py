@@ -36,8 +36,9 @@ class ThreadPool:
         with _lock:
             for thread in range(self.threads, threads):
                 self._words[Pool.WORKERS + thread * LINE_WORDS + 1] = system.new_lock()
+                # Starting may fail or be interrupted. A missing worker does no harm, but two would share their scratch.
+                self.threads = thread + 1
                 threading.Thread(target=self._serve, args=(thread,), name=f"stretto-{thread}", daemon=True).start()
-            self.threads = max(self.threads, threads)
 
     def _serve(self, thread: int) -> None:
         self.run(self.address, None, thread)
