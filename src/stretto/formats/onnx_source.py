@@ -7,12 +7,13 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 import onnx
+import xxhash
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
@@ -38,12 +39,13 @@ class NotOnnxError(ModelError):
 class Source:
     """A model whose large tensors are empty; ``weights`` has their arrays, by the name of their value.
 
-    ``weight_files`` has the locations of its external data, relative to the model's folder.
+    ``weight_files`` has the locations of its external data, relative to the model's folder, each with the digest of
+    what was read there. The file may have been replaced since.
     """
 
     skeleton: onnx.ModelProto
     weights: dict[str, np.ndarray]
-    weight_files: tuple[str, ...] = ()
+    weight_files: dict[str, str] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict) -> Source:
         return self
@@ -63,13 +65,14 @@ def load_source(source: ModelSource, edits: Edits | None = None, fetch: Callable
         limits.check_shape(tensor.dims, f"the tensor {name!r}")
         if math.prod(tensor.dims) > _LARGEST_INLINE and tensor.data_type != onnx.TensorProto.STRING:
             weights[name] = to_array(tensor, name, files.take(tensor))
-            for field in _DATA_FIELDS:
-                tensor.ClearField(field)
+            for data_field in _DATA_FIELDS:
+                tensor.ClearField(data_field)
     for tensor in _all_tensors(model):
         if (data := files.take(tensor)) is not None:
             tensor.raw_data = bytes(data)
+    digests = {location: xxhash.xxh3_128_hexdigest(data) for location, data in sorted(files.contents.items())}
     # A message keeps the memory of cleared fields, and its copy does not.
-    return Source(onnx.ModelProto.FromString(model.SerializeToString()), weights, tuple(sorted(files.contents)))
+    return Source(onnx.ModelProto.FromString(model.SerializeToString()), weights, digests)
 
 
 def named_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
