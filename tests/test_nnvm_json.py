@@ -198,7 +198,7 @@ FAULTS = {
     "cannot have 1000000000 outputs": with_node(SMALL, op="split", attrs={"num_outputs": "1000000000"}),
     "not JSON, or is truncated": SMALL[:50],
     "nested too deeply": "[" * 100_000,
-    "nested more than 32 deep": nested(40),
+    "nested more than 16 deep": nested(17),
 }
 
 

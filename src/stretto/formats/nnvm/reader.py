@@ -24,11 +24,11 @@ from stretto.graph import Expr, Graph, Guard, Node, Value
 from stretto.graph.indexing import Vertex, entries_of, post_order, predecessors, vertex_of
 from stretto.graph.names import Names
 from stretto.graph.verify import verify
+from stretto.limits import MOST_NESTING
 from stretto.ops.mxnet import DEFINITIONS, MXNET
 from stretto.ops.registry import OPERATORS, describe
 from stretto.ops.schemas import schema_of
 
-MOST_NESTING = 32
 _TAGS = {
     "int": int, "size_t": int, "str": str, "list_int": list, "list_str": list, "list_shape": list, "dict_str_int": dict
 }  # fmt: skip
