@@ -68,7 +68,7 @@ def test_bad_addresses(hub, monkeypatch):
         with pytest.raises(stretto.ModelError, match=cause):
             stretto.load(address)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(stretto.ModelError, match=r"pip install 'stretto\[hub\]'"):
+    with pytest.raises(stretto.ModelError, match="pip install huggingface_hub"):
         stretto.load(ADDRESS)
 
 

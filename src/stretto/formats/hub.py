@@ -31,7 +31,7 @@ class HubFile:
         try:
             from huggingface_hub import hf_hub_download
         except ImportError as error:
-            raise ModelError(f"{SCHEME} models need huggingface_hub: pip install 'stretto[hub]'") from error
+            raise ModelError(f"{SCHEME} models need huggingface_hub: pip install huggingface_hub") from error
         try:
             return Path(hf_hub_download(self._repository, name, revision=revision))
         except Exception as error:  # Those of the Hub and of its HTTP client have no other common base.
