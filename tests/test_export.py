@@ -200,3 +200,10 @@ def test_a_failed_write_leaves_the_old_files(tmp_path):
         stretto.export(chain(1), tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.h", "model.weights"]
     assert (tmp_path / "model.h").read_text() == "old"
+
+
+def test_nets_are_exported_for_photos_of_one_size(tmp_path):
+    nets = {"preprocess": [{"type": "resize"}, {"type": "normalize"}], "postprocess": [{"type": "softmax"}]}
+    graph, feed = stretto.read(classifier(), **nets), {"photo": np.arange(720).astype(np.uint8).reshape(1, 12, 20, 3)}
+    exported, expected = stretto.export(graph, tmp_path, samples=feed), stretto.load(graph).run(feed)
+    assert_close(outputs_from_c(exported, feed, expected), expected)
