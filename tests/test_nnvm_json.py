@@ -198,7 +198,8 @@ FAULTS = {
     "cannot have 1000000000 outputs": with_node(SMALL, op="split", attrs={"num_outputs": "1000000000"}),
     "not JSON, or is truncated": SMALL[:50],
     "nested too deeply": "[" * 100_000,
-    "nested more than 16 deep": nested(17),
+    "graphs are nested is 17": nested(17),
+    "number of nodes is 500,001": changed(SMALL, nodes=[0] * 500_001),
 }
 
 

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 
 from stretto.errors import ModelError
+from stretto.limits import MOST_RANK
 
 DTYPES = [*map(np.dtype, ("f4", "f8", "f2", "u1", "i4", "i1", "i8", "?", "i2", "u2", "u4", "u8", ml_dtypes.bfloat16))]
 _MAGIC, _V1, _V2, _V3 = 0x112, 0xF993FAC8, 0xF993FAC9, 0xF993FACA
-_MOST_AXES = 32
 
 
 def read_params(path: str | os.PathLike) -> dict[str, np.ndarray] | list[np.ndarray]:
@@ -55,7 +55,7 @@ class _Records:
         (rank,) = self._unpack("i") if is_versioned else (version,)
         if rank == (-1 if version == _V3 else 0):  # An array that was never given a shape.
             return np.empty(0, np.float32)
-        if not 0 <= rank <= _MOST_AXES:
+        if not 0 <= rank <= MOST_RANK:
             raise ValueError(f"{self._part} is damaged: it has {rank} axes")
         *shape, _, _, code = self._unpack(f"{rank}{'q' if is_versioned else 'I'}3i")
         if min(shape, default=0) < 0 or not 0 <= code < len(DTYPES):

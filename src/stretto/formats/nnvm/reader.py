@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stretto import limits
 from stretto.errors import ModelError
 from stretto.formats.nnvm.encoding import (
     EXTRAS,
@@ -24,7 +25,6 @@ from stretto.graph import Expr, Graph, Guard, Node, Value
 from stretto.graph.indexing import Vertex, entries_of, post_order, predecessors, vertex_of
 from stretto.graph.names import Names
 from stretto.graph.verify import verify
-from stretto.limits import MOST_NESTING
 from stretto.ops.mxnet import DEFINITIONS, MXNET
 from stretto.ops.registry import OPERATORS, describe
 from stretto.ops.schemas import schema_of
@@ -85,10 +85,10 @@ class _Reader:
         self._vertices: list[Vertex] = []
 
     def read(self, data: Any) -> Graph:
-        if self._depth > MOST_NESTING:
-            raise ValueError(f"its subgraphs are nested more than {MOST_NESTING} deep")
+        limits.check(self._depth, limits.MOST_NESTING, "the depth to which graphs are nested")
         _checked(data, dict, "a graph")
         records, arguments, heads = (_field(data, key, list, "the graph") for key in ("nodes", "arg_nodes", "heads"))
+        limits.check(len(records), limits.MOST_NODES, "the number of nodes")
         attrs = {key: _attribute(key, item) for key, item in _field(data, "attrs", dict, "the graph", {}).items()}
         extras = _extras_in(attrs, "the graph")
         _check_operators(records)
