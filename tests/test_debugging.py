@@ -130,6 +130,12 @@ def test_compare_tells_the_rounding_of_a_tolerance_from_a_fault(planted):
     assert stretto.compare(chain(5), samples, plan=plan, options=options).first_departure.layer == "v3"
 
 
+@pytest.mark.parametrize("keywords", [{"tolerance": 0.1}, {"time_budget": 1}, {"debug": True}, {"plan": "tuned.onnx"}])
+def test_compare_refuses_what_it_would_ignore(keywords):
+    with pytest.raises(stretto.OptionError, match=next(iter(keywords))):
+        stretto.compare(chain(1), **keywords)
+
+
 def test_compare_allows_for_narrow_steps_in_a_body():
     comparison = stretto.compare(BRANCHES, {"x": normal(2, 16), "c": np.array(True)}, reduce_fp32_to_bf16=True)
     assert comparison.layers[1].error > 1e-4 and comparison.first_departure is None

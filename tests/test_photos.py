@@ -269,6 +269,13 @@ def test_the_command_prints_labels_and_a_cache_hit_imports_no_onnx(command, file
     assert wanted[0] in again.stdout and " onnx\n" not in again.stderr and "stretto.passes" not in again.stderr
 
 
+@pytest.mark.parametrize("start", ["compare", "profile --seconds .01", "bench --seconds .01"])
+def test_commands_that_take_samples_take_a_net_for_photos(command, start):
+    status, _, errors = command(f"{start} net.onnx --samples album/b.png")
+    assert status == 1 and "attach one with --preprocess" in errors
+    assert command(f"{start} net.onnx --samples album/b.png --preprocess before.json")[0] == 0
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -276,6 +283,7 @@ def test_the_command_prints_labels_and_a_cache_hit_imports_no_onnx(command, file
         ("tune net.onnx --samples album", "no preprocess net"),
         ("run whole.onnx album/notes.txt", "not a photo"),
         ("run whole.onnx album/b.png album/IMG_1.JPG -o out.npz", "one photo"),
+        ("profile whole.onnx -o whole.onnx", "would replace the model"),
         ("attach net.onnx -o out.onnx --preprocess labels.txt", "the preprocess net in labels.txt"),
     ],
 )

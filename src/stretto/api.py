@@ -39,7 +39,7 @@ def read(
 ) -> Graph:
     """The graph of a model. ONNX is given as a path, an ``hf://`` address, bytes or a ``ModelProto``; MXNet as the
     path of its JSON file, with ``params`` if several lie beside it."""
-    return Origin(source, None, params, preprocess, postprocess).read_as_written()
+    return Origin.of(source, params, preprocess, postprocess).read_as_written()
 
 
 def load(
@@ -57,13 +57,17 @@ def load(
 
     ``state`` maps outputs to the inputs that they feed in the next call. Other keywords replace fields of ``options``.
     """
-    settings = Options.from_keywords(keywords, options)
+    check_following("load", plan, settings := Options.from_keywords(keywords, options))
+    return load_origin(Origin.of(source, params, preprocess, postprocess), settings, plan, state).model
+
+
+def check_following(function: str, plan: Plan | None, settings: Options) -> None:
+    """Check the arguments of a function that follows a plan, and makes none."""
     for name in ("time_budget", "tolerance"):
         if getattr(settings, name) is not None:
-            raise OptionError(f"{name} applies to tune; load does no tuning")
+            raise OptionError(f"{name} applies to tune; {function} does no tuning")
     if not isinstance(plan, Plan | None):
         raise OptionError(f"plan must be a Plan, not a {type(plan).__name__}")
-    return load_origin(Origin(source, None, params, preprocess, postprocess), settings, plan, state).model
 
 
 def load_origin(
@@ -129,7 +133,7 @@ def tune(
         from stretto.tuning.optimizer import Optimizer
         from stretto.tuning.profiler import Profiler
 
-    origin = Origin(source, None, params, preprocess, postprocess)
+    origin = Origin.of(source, params, preprocess, postprocess)
     digest, graph = origin.digest(), origin.read()
     weight_digests = origin.weight_digests(graph.attrs["source"].weight_files if digest else ())
     with Optimizer(Profiler(graph, settings, samples, shapes, progress, started)) as optimizer:

@@ -7,6 +7,7 @@ shows at the step that has it, and the rounding of a narrow step is not held aga
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,15 +16,16 @@ from typing import Any
 
 import numpy as np
 
-from stretto.api import load_origin
-from stretto.errors import InputError
+from stretto.api import check_following, stored_plan
+from stretto.errors import InputError, OptionError, PlanWarning
 from stretto.formats.layers import layer_outputs
 from stretto.formats.samples import load_samples
 from stretto.graph import Graph, Node, Value
 from stretto.metrics import relative_error
+from stretto.nets import Net
 from stretto.ops.evaluation import evaluate, trace_graph
 from stretto.options import FLOAT32_ERROR, Options
-from stretto.origin import Origin, Source
+from stretto.origin import Origin, Params, Source
 from stretto.plan import Plan, Step
 from stretto.routines.cpu.reduced import NOISES
 from stretto.routines.forward import STORES
@@ -73,16 +75,23 @@ def compare(
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     plan: Plan | None = None,
+    preprocess: Net | None = None,
+    postprocess: Net | None = None,
+    params: Params = None,
     options: Options | None = None,
     **keywords: Any,
 ) -> Comparison:
     """Run the plan that ``load`` would follow on one sample, and check each value that it stores."""
-    origin, settings = Origin(source), Options.from_keywords(keywords, options)
+    check_following("compare", plan, settings := Options.from_keywords(keywords, options))
+    if settings.is_debugging:
+        raise OptionError("debug and debug_to_file apply to a model's runs; give them to load")
+    origin = Origin.of(source, params, preprocess, postprocess)
     graph = origin.read()
     (feed,) = load_samples(graph, samples, shapes, 1, settings.allow_expanded_dims)
-    plan = load_origin(origin, settings, plan).model.plan
     tapped = replace(settings, debug=True, profiling_enabled=False)
-    program = compile_graph(graph, tapped, plan).program
+    program, plan, notices = compile_graph(graph, tapped, plan or stored_plan(origin.digest(), settings))
+    for notice in notices:
+        warnings.warn(notice, PlanWarning, stacklevel=2)
     variants = Variants(program, tapped.thread_count, partial(specialize, graph, tapped, plan))
     sample = Sample.of(graph, [feed[value.name] for value in graph.inputs])
     results, seen = watch(variants.run, sample.inputs)

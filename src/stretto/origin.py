@@ -14,7 +14,7 @@ from stretto import system
 from stretto.errors import OptionError
 from stretto.formats import hub
 from stretto.formats.edits import Edits
-from stretto.formats.nnvm.files import Checkpoint, find_params, is_graph_file
+from stretto.formats.nnvm.files import find_params, is_graph_file
 from stretto.graph import Graph
 
 if TYPE_CHECKING:
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
     from stretto.nets import Net
 
-Source: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Graph"
+Source: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Graph | Origin"
 Params: TypeAlias = "str | os.PathLike | None"
 Digests: TypeAlias = Mapping[str, str | None]
 
 
 class Origin:
     """A source, with the edits to make to it. ``path`` is that of its file on this machine, if it has one, and
-    ``params`` that of an MXNet graph's parameters.
+    ``params`` that of an MXNet graph's parameters. ``name`` is the path or address as it was given.
 
     ``nets`` has the entries of those that replace its own. They are no part of its digest, as they are of no plan.
     """
@@ -47,16 +47,18 @@ class Origin:
             from stretto.nets import net_entries
 
             self.nets = net_entries(preprocess, postprocess)
-        if isinstance(source, Checkpoint):
-            params, source = params or source.params, source.graph
+        self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
         self._address, self._params_address = _address_of(source), _address_of(params)
         self._hub = hub.HubFile(self._address) if self._address else None
         self.source, self.edits = self._hub.path if self._hub else source, edits or Edits()
         self.path = Path(self.source).absolute() if isinstance(self.source, str | os.PathLike) else None
         self.json_path = self.path if self.path and is_graph_file(self.path) else None
         self.params = self._locate_params(params)
-        if self.json_path and self.params:
-            self.source = Checkpoint(self.json_path, self.params)
+
+    @staticmethod
+    def of(source: Source, params: Params, preprocess: Net | None, postprocess: Net | None) -> Origin:
+        """The commands give the public functions an origin, which has the other three in it already."""
+        return source if isinstance(source, Origin) else Origin(source, None, params, preprocess, postprocess)
 
     def _locate_params(self, params: Params) -> Path | None:
         if params is None:

@@ -10,8 +10,8 @@ from typer.core import TyperGroup
 from stretto import PlanWarning, StrettoError
 from stretto.cli.attach import attach
 from stretto.cli.bench import BenchCommand, bench
-from stretto.cli.checkpoints import convert, with_params
 from stretto.cli.compare import compare
+from stretto.cli.convert import convert
 from stretto.cli.demo import demo
 from stretto.cli.display import notify
 from stretto.cli.export import export
@@ -72,8 +72,6 @@ app.command()(attach)
 app.command()(export)
 app.command()(convert)
 app.command()(demo)
-for _command in app.registered_commands:
-    _command.callback = _command.callback and with_params(_command.callback)
 
 
 @app.callback()

@@ -4,6 +4,7 @@ import math
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,9 +13,13 @@ import typer
 from stretto.errors import OptionError, StrettoError
 from stretto.graph import Graph
 from stretto.options import Options
+from stretto.origin import Origin
 
 ModelPath = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file or hf://OWNER/REPO/PATH, tuned or not, or MXNet's JSON.")
+]
+Params = Annotated[
+    str | None, typer.Option(metavar="FILE", help="An MXNet graph's .params file, if it is not the only one beside it.")
 ]
 Samples = Annotated[
     Path | None,
@@ -86,8 +91,11 @@ def parse_tolerances(items: Sequence[str] | None) -> list[float]:
     return [*{f"{number:g}": number for number in numbers}.values()]
 
 
-def check_writable(path: Path) -> None:
-    """Fail before the work that would be lost. Nothing at ``path`` is touched."""
+def check_writable(path: Path, sparing: Origin | None = None) -> None:
+    """Fail before the work that would be lost, or if that would replace the model. Nothing at ``path`` is touched."""
+    with suppress(OSError):
+        if sparing and sparing.path and path.samefile(sparing.path):
+            raise OptionError(f"the output would replace the model {sparing.name}; give another --output")
     try:
         if path.is_dir():
             raise StrettoError(f"cannot write {path}: it is a folder")

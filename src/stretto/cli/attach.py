@@ -8,20 +8,21 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import say
+from stretto.cli.shared import with_model
+from stretto.origin import Origin
 
 
+@with_model()
 def attach(
-    model: arguments.ModelPath,
+    origin: Origin,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the ONNX file. It may be MODEL.")],
-    preprocess: arguments.Preprocess = None,
-    postprocess: arguments.Postprocess = None,
 ) -> None:
     """Save a model with nets that take photos and give labels."""
     from stretto.formats.onnx_writer import write_onnx
 
-    if not (preprocess or postprocess):
+    if not origin.nets:
         raise stretto.OptionError("give --preprocess, --postprocess or both")
     arguments.check_writable(output)
-    graph = stretto.read(model, preprocess=preprocess, postprocess=postprocess)
+    graph = origin.read()
     write_onnx(graph, output, graph.attrs.get("nets", {}))
     say(f"Saved {output}")

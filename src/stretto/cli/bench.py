@@ -16,11 +16,12 @@ from typer.core import TyperCommand
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import counted, duration, notify, say, show_facts, show_table
-from stretto.cli.options import with_options
 from stretto.cli.peers import PEERS, PeerError, PeerProcess, installed_peers
 from stretto.cli.plans import budget, precision
+from stretto.cli.shared import with_model, with_options
 from stretto.cli.stopwatch import time_calls
 from stretto.metrics import relative_error
+from stretto.nets import net_entries
 from stretto.origin import Origin
 
 TURN_SECONDS = 0.5
@@ -38,9 +39,10 @@ class BenchCommand(TyperCommand):
         return super().parse_args(ctx, spread)
 
 
+@with_model()
 @with_options()
 def bench(
-    model: arguments.ModelPath,
+    origin: Origin,
     samples: arguments.Samples = None,
     shapes: arguments.Shapes = None,
     seconds: Annotated[float, typer.Option(help="How long to time each engine.")] = 2.0,
@@ -53,10 +55,12 @@ def bench(
     """Time a model, alone or in turns with other engines."""
     arguments.check_seconds(seconds)
     names = installed_peers(against or ())
-    nets: dict[str, Any] = {"preprocess": [], "postprocess": []} if names else {}  # The peers know of none.
-    origin = Origin(model, **nets)
+    if names:
+        if origin.nets:
+            raise stretto.OptionError("the other engines run no nets, so --against does not go with them")
+        origin.nets = net_entries([], [])
     feeds = arguments.feeds_of_one_shape(origin.read(), samples, shapes, options)
-    loaded = stretto.load(origin.source, **nets, options=options)
+    loaded = stretto.load(origin, options=options)
     outputs, threads = loaded.run(feeds[0]), loaded.options.thread_count
     timers: dict[str, Callable[[float], list[float]]] = {"stretto": partial(time_calls, loaded.run, feeds)}
     differences = {}
@@ -75,7 +79,7 @@ def bench(
                 notify("warning", error)
         times = _time_in_turns(timers, seconds)
     plan, facts = loaded.plan, precision(loaded.plan)
-    heading = f"{model}: {'tuned' if plan.fingerprint else 'default'} plan, {counted(threads, 'thread')}"
+    heading = f"{origin.name}: {'tuned' if plan.fingerprint else 'default'} plan, {counted(threads, 'thread')}"
     say(heading if facts else f"{heading}, float32")
     if facts:
         show_facts(facts)

@@ -3,25 +3,25 @@
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import add_row, console, counted, new_table, say, show_facts, spans
-from stretto.cli.options import with_options
 from stretto.cli.plans import precision
+from stretto.cli.shared import with_model, with_options
 from stretto.origin import Origin
 
 FIGURES = "Error", "Allowed", "So far"
 
 
+@with_model()
 @with_options()
 def compare(
-    model: arguments.ModelPath,
+    origin: Origin,
     samples: arguments.Samples = None,
     shapes: arguments.Shapes = None,
     *,
     options: stretto.Options,
 ) -> None:
     """Run the plan against the reference layer by layer, and name the first that departs."""
-    origin = Origin(model)
     sizes = arguments.parse_shapes(shapes, origin.read()) if shapes else None
-    comparison = stretto.compare(origin.source, samples, sizes, options=options)
+    comparison = stretto.compare(origin, samples, sizes, options=options)
     table = new_table("Layer", "Name", "Op", "Routine", *FIGURES, "", figures=FIGURES)
     for check in comparison.layers:
         step, figures = check.step, (f"{figure:.1e}" for figure in (check.error, check.allowed, check.total_error))

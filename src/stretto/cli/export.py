@@ -9,11 +9,13 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import counted, show_facts
+from stretto.cli.shared import with_model
 from stretto.origin import Origin
 
 
+@with_model()
 def export(
-    model: arguments.ModelPath,
+    origin: Origin,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
     target: Annotated[
         str | None, typer.Option(help="aarch64-linux-gnu or x86_64-linux-gnu. By default, this very processor.")
@@ -32,11 +34,11 @@ def export(
 ) -> None:
     """Write a model as an object file, weights and a C header."""
     exported = stretto.export(
-        model,
+        origin,
         output,
         target=target,
         features=[word.strip() for item in features or () for word in item.split(",")],
-        shapes=arguments.parse_shapes(shapes, Origin(model).read()) if shapes else None,
+        shapes=arguments.parse_shapes(shapes, origin.read()) if shapes else None,
         samples=samples,
         name=name,
         threads=threads,

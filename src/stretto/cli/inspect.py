@@ -7,21 +7,21 @@ from typing import Annotated, Any
 import typer
 
 import stretto
-from stretto.cli import arguments
 from stretto.cli.display import INDENT, say, show_facts, show_table
 from stretto.cli.plans import precision, saved_plan, target
+from stretto.cli.shared import with_model
 from stretto.graph import Graph, Node, Value
 from stretto.origin import Origin
 from stretto.signature import format_shape
 
 
+@with_model()
 def inspect(
-    model: arguments.ModelPath,
+    origin: Origin,
     layers: Annotated[bool, typer.Option("--layers", help="Also list the numbered layers after fusion.")] = False,
     ir: Annotated[bool, typer.Option("--ir", help="Print only the graph as text, with shapes and types.")] = False,
 ) -> None:
     """Show a model's inputs, outputs, operators and parameters."""
-    origin = Origin(model)
     if ir and layers:
         raise stretto.OptionError("--ir and --layers are different listings; give one of them")
     if ir:
@@ -34,7 +34,7 @@ def inspect(
     counts = Counter(f"{node.domain}.{node.op}".lstrip(".") for node in nodes)
     show_facts(
         {
-            "Model": model,
+            "Model": origin.name,
             "Opset": ", ".join(f"{entry.domain} {entry.version}".strip() for entry in opsets),
             "Nodes": len(nodes),
             "Parameters": f"{sum(w.size for w in weights):,} ({sum(w.nbytes for w in weights) / 2**20:.1f} MiB)",

@@ -8,8 +8,8 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import INDENT, add_row, console, counted, duration, new_table, say, show_facts, spans, unit_for
-from stretto.cli.options import with_options
 from stretto.cli.plans import precision, target
+from stretto.cli.shared import with_model, with_options
 from stretto.cli.stopwatch import WARM_UP_SHARE, repeat_calls
 from stretto.origin import Origin
 
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from stretto.profiling import Profile
 
 
+@with_model()
 @with_options()
 def profile(
-    model: arguments.ModelPath,
+    origin: Origin,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", "--trace", help="Where to write the Chrome trace. By default, NAME.trace.json."),
@@ -33,10 +34,9 @@ def profile(
 ) -> None:
     """Show where the time of real runs goes, and write a trace for Perfetto."""
     arguments.check_seconds(seconds)
-    arguments.check_writable(path := output or Path(f"{Path(model).stem}.trace.json"))
-    origin = Origin(model)
+    arguments.check_writable(path := output or Path(f"{Path(origin.name).stem}.trace.json"), sparing=origin)
     feeds = arguments.feeds_of_one_shape(origin.read(), samples, shapes, options)
-    loaded = stretto.load(origin.source, options=options, profiling_enabled=True)
+    loaded = stretto.load(origin, options=options, profiling_enabled=True)
     assert loaded.profile
     repeat_calls(loaded.run, feeds, WARM_UP_SHARE * seconds)
     loaded.profile.clear()

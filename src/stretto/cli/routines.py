@@ -12,10 +12,9 @@ import typer
 
 import stretto
 from stretto import plugins
-from stretto.cli import arguments
 from stretto.cli.display import INDENT, add_row, console, new_table, say, show_facts, spans, unit_for
-from stretto.cli.options import with_options
 from stretto.cli.plans import runners_up, saved_plan, settings_of, summary
+from stretto.cli.shared import with_model, with_options
 from stretto.cli.wide import show_wide_steps
 from stretto.origin import Origin
 from stretto.plan import Candidate, Plan, Step
@@ -28,9 +27,10 @@ OP_WIDTH = 48
 OTHER = "- "  # Marks a routine that was not chosen, also where there is no colour.
 
 
+@with_model()
 @with_options()
 def routines(
-    model: arguments.ModelPath,
+    origin: Origin,
     candidates: Annotated[
         bool, typer.Option("--candidates", "--all", help="List every candidate and its parameters.")
     ] = False,
@@ -38,13 +38,12 @@ def routines(
     options: stretto.Options,
 ) -> None:
     """Show the plan, and the other candidates for each layer."""
-    origin = Origin(model)
     graph, plan = origin.read(), None
-    if options == stretto.Options():
+    if options == stretto.Options() and not origin.nets:
         with suppress(stretto.PlanError):  # Loading reports it.
             plan = saved_plan(origin, graph)
     if plan is None or plan.time is None:
-        loaded = stretto.load(origin.source, options=options)
+        loaded = stretto.load(origin, options=options)
         plan = loaded.plan
         if plan.time is None:
             _show_offers(plan, _catalog(graph, plan, loaded.options), candidates)

@@ -10,13 +10,15 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import counted, say, show_table
-from stretto.cli.options import DEBUG_FLAGS, with_options
+from stretto.cli.shared import DEBUG_FLAGS, with_model, with_options
+from stretto.origin import Origin
 from stretto.signature import format_shape
 
 
+@with_model()
 @with_options(DEBUG_FLAGS)
 def run(
-    model: arguments.ModelPath,
+    origin: Origin,
     files: Annotated[
         list[str] | None,
         typer.Argument(metavar="[INPUT]...", help="feed.npz, NAME=array.npy, array.npy for an only input, or photos."),
@@ -28,8 +30,6 @@ def run(
         Path | None,
         typer.Option("--output", "-o", help="An .npz file, or .npy for an only output. If left out, show a summary."),
     ] = None,
-    preprocess: arguments.Preprocess = None,
-    postprocess: arguments.Postprocess = None,
     *,
     options: stretto.Options,
 ) -> None:
@@ -39,7 +39,7 @@ def run(
 
     if output:
         arguments.check_writable(output)
-    loaded = stretto.load(model, preprocess=preprocess, postprocess=postprocess, options=options)
+    loaded = stretto.load(origin, options=options)
     rows = []
     for photo, feed in _feeds(loaded, (files or []) + (inputs or []), is_single=output is not None):
         outputs = loaded.run(feed)

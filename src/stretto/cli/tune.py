@@ -13,8 +13,8 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import console, duration, notify, say, show_facts, show_table
-from stretto.cli.options import with_options
 from stretto.cli.plans import narrow_steps, summary
+from stretto.cli.shared import with_model, with_options
 from stretto.cli.wide import show_wide_steps
 from stretto.metrics import METRICS
 from stretto.options import INFER_ONLY
@@ -25,12 +25,15 @@ from stretto.recording import recordings
 if TYPE_CHECKING:
     from stretto.tuning.profiler import Progress
 
+ModelOrFolder = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://OWNER/REPO/PATH, or a folder of recordings.")
+]
 
+
+@with_model(ModelOrFolder)
 @with_options()
 def tune(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://OWNER/REPO/PATH, or a folder of recordings.")
-    ],
+    origin: Origin,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -39,8 +42,6 @@ def tune(
     ] = None,
     samples: arguments.Samples = None,
     shapes: arguments.Shapes = None,
-    preprocess: arguments.Preprocess = None,
-    postprocess: arguments.Postprocess = None,
     tolerance: Annotated[
         list[str] | None,
         typer.Option(metavar="ERROR[,...]", help="The relative error to allow, for speed. Several are compared."),
@@ -65,18 +66,17 @@ def tune(
         raise stretto.OptionError(f"--store {'does not go with --output' if output else 'takes a single tolerance'}")
     # Every plain load finds a stored plan, so one that lowers precision is stored only on request.
     store = store or not (output or settings[1:] or settings[0].is_lossy or options.reduced_type)
-    if os.path.isdir(model):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        if output or samples or shapes or preprocess or postprocess:
+    if os.path.isdir(origin.name):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        if output or samples or shapes or origin.nets:
             flags = "--output, --samples, --shapes and nets"
-            raise stretto.OptionError(f"{model} is a folder; {flags} apply to a single model")
-        return _tune_recordings(Path(model), settings, store)
+            raise stretto.OptionError(f"{origin.name} is a folder; {flags} apply to a single model")
+        return _tune_recordings(Path(origin.name), settings, store)
     if settings[0].is_lossy and samples is None:
         raise stretto.OptionError("--tolerance needs real inputs to measure the error on; give --samples")
     paths = _output_paths(output, settings) if output else {}
-    origin = Origin(model, preprocess=preprocess, postprocess=postprocess)
     digest, graph = origin.digest(), origin.read()
     if store and not digest:
-        raise stretto.ModelError(f"{model} is not a plain file, so no plan can be stored for it; give --output")
+        raise stretto.ModelError(f"{origin.name} is not a plain file, so no plan can be stored for it; give --output")
     sizes = arguments.parse_shapes(shapes, graph)
     if not (store or output):
         say("This only reports. To keep a plan, give -o FILE, or --store for every later load of this model.")

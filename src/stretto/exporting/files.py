@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from stretto.api import stored_plan
+from stretto.api import check_following, stored_plan
 from stretto.codegen import cpu as processors
 from stretto.errors import ModelError, OptionError, PlanWarning, StrettoError
 from stretto.exporting.header import header, identifier
@@ -17,8 +17,9 @@ from stretto.exporting.library import Library
 from stretto.files import atomic_path
 from stretto.formats.samples import Samples, load_samples
 from stretto.graph import Graph
+from stretto.nets import Net
 from stretto.options import Options
-from stretto.origin import Origin, Source
+from stretto.origin import Origin, Params, Source
 from stretto.plan import Plan
 from stretto.tuning.compiler import compile_for_export
 
@@ -41,6 +42,9 @@ def export(
     folder: str | os.PathLike[str],
     plan: Plan | None = None,
     *,
+    preprocess: Net | None = None,
+    postprocess: Net | None = None,
+    params: Params = None,
     target: str | None = None,
     features: Sequence[str] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -56,13 +60,12 @@ def export(
     Open sizes are fixed by ``shapes`` or by the first of ``samples``. ``name`` names the files and the functions.
     """
     options = Options(TYPICAL_THREADS if target and threads is None else threads, isa, routines)
-    cpu, origin = _processor(target, features, isa), Origin(source)
+    cpu, origin = _processor(target, features, isa), Origin.of(source, params, preprocess, postprocess)
     if name is None:
         name = identifier(origin.path.stem if origin.path else "") or "model"
     elif not (isinstance(name, str) and name and name == identifier(name)):
         raise OptionError(f"name must be a short name of a-z, 0-9 and single underscores within it, not {name!r}")
-    if not isinstance(plan, Plan | None):
-        raise OptionError(f"plan must be a Plan, not a {type(plan).__name__}")
+    check_following("export", plan, options)
     graph = origin.read()
     plan = plan or stored_plan(origin.digest(), options)
     program, applied, notices = compile_for_export(graph, _input_shapes(graph, samples, shapes), options, plan, cpu)

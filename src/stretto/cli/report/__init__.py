@@ -10,19 +10,21 @@ import typer
 import stretto
 from stretto.cli import arguments
 from stretto.cli.display import notify, say
-from stretto.cli.options import with_options
 from stretto.cli.plans import saved_plan
+from stretto.cli.shared import with_model, with_options
 from stretto.cli.tune import tune_aloud
 from stretto.files import atomic_path
+from stretto.options import INFER_AND_VALIDATE
 from stretto.origin import Origin
 
 if TYPE_CHECKING:
     from stretto.cli.report.page import Errors
 
 
+@with_model()
 @with_options()
 def report(
-    model: arguments.ModelPath,
+    origin: Origin,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the page.")] = Path("report.html"),
     samples: arguments.Samples = None,
     shapes: arguments.Shapes = None,
@@ -34,11 +36,8 @@ def report(
     """Write one HTML page on where the time, the memory and the error go."""
     from stretto.cli.report.page import render
 
-    arguments.check_writable(output)
-    origin = Origin(model)
+    arguments.check_writable(output, sparing=origin)
     graph = origin.read()
-    if origin.path and output.exists() and output.samefile(origin.path):
-        raise stretto.OptionError(f"the page would replace the model {model}; give another --output")
     sizes = arguments.parse_shapes(shapes, graph)
     tuning = replace(options, time_budget=time_budget)
     if (plan := _tuned_plan(origin, graph, tuning)) is None:
@@ -47,7 +46,7 @@ def report(
     options = replace(options, threads=plan.threads)
     errors = _errors(origin, plan, samples, sizes, options) if compare else ({}, "Not measured, as asked.")
     with atomic_path(output) as temporary:
-        temporary.write_text(render(plan, Path(model).name, *errors), "utf-8", "replace")
+        temporary.write_text(render(plan, Path(origin.name).name, *errors), "utf-8", "replace")
     say(f"Saved {output}")
 
 
@@ -57,8 +56,10 @@ def _tuned_plan(origin: Origin, graph: stretto.Graph, options: stretto.Options) 
     except stretto.PlanError as error:
         notify("warning", error)
         return None
-    is_timed = plan and plan.time is not None and plan.default_time is not None
-    return plan if plan and is_timed and options in (stretto.Options(), stretto.Options(plan.threads)) else None
+    if plan is None or plan.time is None or plan.default_time is None:
+        return None
+    choosing = replace(options, shape_inference_method=INFER_AND_VALIDATE, allow_expanded_dims=False)
+    return plan if choosing in (stretto.Options(), stretto.Options(plan.threads)) and not origin.nets else None
 
 
 def _errors(
@@ -72,7 +73,7 @@ def _errors(
     if plan.scales and samples is None:
         return {}, "Not measured: the plan is calibrated for real inputs, so give the report --samples."
     try:
-        checks = stretto.compare(origin.source, samples, shapes, plan=plan, options=options).layers
+        checks = stretto.compare(origin, samples, shapes, plan=plan, options=options).layers
     except stretto.InputError as error:
         if samples or shapes:
             raise

@@ -2,25 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from stretto.errors import ModelError
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """The path of a graph, which carries that of its parameters to wherever a model's path goes."""
-
-    graph: str | os.PathLike
-    params: str | os.PathLike
-
-    def __fspath__(self) -> str:
-        return os.fspath(self.graph)
-
-    __str__ = __fspath__
 
 
 def is_graph_file(path: Path) -> bool:
