@@ -145,6 +145,12 @@ def test_where_sizes_of_one_go(declared, given, fitted):
     assert TensorInfo("x", np.dtype(np.float32), declared).expanded(given) == fitted
 
 
+def test_saving_a_default_plan_drops_the_one_in_the_source(tmp_path):
+    stretto.load(classifier(), reduce_fp32_to_bf16=True).save(path := tmp_path / "net.onnx")
+    stretto.load(path, stretto.load(classifier()).plan).save(path)
+    assert stretto.load(path).plan.reduced_type is None
+
+
 def levels(model):
     return {step.routine.split("/")[1] for step in model.plan.walk()}
 

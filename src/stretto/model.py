@@ -130,7 +130,7 @@ class Model:
         plan, graph = self.plan, as_onnx(graph)
         if plan.fingerprint and graph is not source:
             plan = replace(plan, fingerprint=fingerprint(graph))
-        write_onnx(graph, path, self._program.nets | ({} if plan.is_default else {METADATA_KEY: plan.to_json()}))
+        write_onnx(graph, path, {**self._program.nets, METADATA_KEY: None if plan.is_default else plan.to_json()})
 
     def close(self) -> None:
         """Free the code, weights and arenas, as soon as calls in progress and other streams are done with them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,14 +20,15 @@ LARGEST_FILE = 2**31 - 2**20  # Protocol buffers end at 2 GiB; the rest is room 
 _ALIGNMENT = 4096  # Lets other runtimes map each tensor of a weight file.
 
 
-def write_onnx(graph: Graph, path: str | os.PathLike, metadata: dict[str, str]) -> None:
-    """Write the model that ``graph`` was read from, with ``metadata`` added to its own."""
+def write_onnx(graph: Graph, path: str | os.PathLike, metadata: Mapping[str, str | None]) -> None:
+    """Write the model that ``graph`` was read from, with ``metadata`` added to its own. ``None`` removes an entry."""
     source: Source | None = graph.attrs.get("source")
     if source is None:
         raise StrettoError(f"cannot write {path}: the graph was not read from an ONNX model")
     model = onnx.ModelProto()
     model.CopyFrom(source.skeleton)
-    helper.set_model_props(model, {entry.key: entry.value for entry in model.metadata_props} | metadata)
+    entries = {**{entry.key: entry.value for entry in model.metadata_props}, **metadata}
+    helper.set_model_props(model, {key: text for key, text in entries.items() if text is not None})
     tensors = [(tensor, source.weights[name]) for name, tensor in named_tensors(model.graph) if name in source.weights]
     try:
         if model.ByteSize() + sum(array.nbytes for _, array in tensors) > LARGEST_FILE:
