@@ -193,9 +193,11 @@ def test_a_photo_is_read_as_a_viewer_shows_it(name):
 
 def test_an_array_may_have_up_to_four_channels():
     rgb = np.asarray(picture())
-    for array in (rgb, rgb[None], np.asarray(picture().convert("RGBA"))):
+    rgba = np.asarray(picture().convert("RGBA"))
+    for array in (rgb, rgb[None], rgba, rgba[None]):
         np.testing.assert_array_equal(stretto.read_photo(array), rgb[None])
-    np.testing.assert_array_equal(stretto.read_photo(rgb[..., 0]), rgb[None, ..., [0, 0, 0]])
+    for gray in (rgb[..., 0], rgb[..., :1]):
+        np.testing.assert_array_equal(stretto.read_photo(gray), rgb[None, ..., [0, 0, 0]])
 
 
 @pytest.mark.parametrize(

@@ -47,12 +47,14 @@ def read_photo(photo: Photo, draft_for: int = 0) -> np.ndarray:
     if isinstance(photo, np.ndarray):
         if photo.dtype != np.uint8 or photo.shape[:-3] not in [(), (1,)]:
             raise InputError(f"a photo must be uint8 [height, width, channels], not {photo.dtype} {[*photo.shape]}")
-        if photo.shape[2:][-1:] == (3,):
-            return photo.reshape(1, *photo.shape[-3:])
+        photo = photo.reshape(photo.shape[-3:])
+        if photo.shape[2:] == (3,):
+            return photo[None]
+        photo = photo[..., 0] if photo.shape[2:] == (1,) else photo
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
-        raise StrettoError("reading photos needs Pillow: pip install 'stretto[photos]'") from error
+        raise StrettoError("reading photos needs Pillow: pip install pillow") from error
     name = os.fspath(photo) if isinstance(photo, str | os.PathLike) else "the photo"
     try:
         if isinstance(photo, np.ndarray | Image.Image):
