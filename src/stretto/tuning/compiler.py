@@ -117,7 +117,8 @@ def specialize(
     """A program for inputs that the general one does not take, with as much of the plan as applies."""
     source = observed(source, inputs, inherited) if IS_BODY in source.attrs else source
     sample = Sample.of(source, inputs, inherited)
-    tuned = replace(plan, plugins={}) if plan and plan.time is not None else None  # None was checked on such inputs.
+    # No plug-in's routine was checked on such inputs.
+    tuned = replace(plan, plugins={}) if plan and plan.time is not None else None
     options = _unnumbered(_with_rounding(options, plan))
     program, applied, _ = _compile(prepare_for(source, sample, is_exact), sample.sizes, options, tuned)
     program.plan = applied
@@ -191,16 +192,11 @@ def _compile(
     notices = [*unusable, *catalog.screen.notices(), *_compile_bodies(catalog, steps, options, plan)]
     applied = blank_plan(catalog, steps)
     if plan:
-        wanted = {_choice(step): step for step in plan.steps}
-        lost = sum(bool(step.numbers) and _choice(step) not in wanted for step in applied.steps)
+        applied, lost = _with_figures(applied, plan)
         is_overridden = options.routines or plan.fast_math != options.fast_math
         if lost and plan.fingerprint and not (is_overridden or unusable):
             origin = "" if plan.processor == applied.processor else f", as it was tuned for {plan.processor}"
             notices.append(f"{lost} of {len(steps)} steps use defaults instead of the plan{origin}; tune again")
-        if not lost and (plan.processor, plan.threads) == (applied.processor, applied.threads):
-            kept = (replace(wanted.get(_choice(step), step), bodies=step.bodies) for step in applied.steps)
-            applied = replace(plan, steps=tuple(kept), fast_math=options.fast_math)
-        applied = replace(applied, fingerprint=plan.fingerprint, tolerance=plan.tolerance, metric=plan.metric)
     is_whole = not (IS_BODY in graph.attrs or graph.attrs[PINNED] or any(step.runs_in_python for step in steps))
     has_taps = options.is_debugging and IS_BODY not in graph.attrs
     program = build(catalog, steps, not is_whole, bool(target), has_taps)  # `load` keeps a whole one.
@@ -212,6 +208,16 @@ def _compile(
     return Compiled(program, applied, notices)
 
 
+def _with_figures(applied: Plan, wanted: Plan) -> tuple[Plan, int]:
+    """The applied plan, with what still holds of the wanted one, and the number of its steps that were not wanted."""
+    choices = {_choice(step): step for step in wanted.steps}
+    lost = sum(bool(step.numbers) and _choice(step) not in choices for step in applied.steps)
+    if not lost and (wanted.processor, wanted.threads) == (applied.processor, applied.threads):
+        kept = (replace(choices.get(_choice(step), step), bodies=step.bodies) for step in applied.steps)
+        return replace(wanted, steps=tuple(kept), fast_math=applied.fast_math), lost
+    return replace(applied, fingerprint=wanted.fingerprint, tolerance=wanted.tolerance, metric=wanted.metric), lost
+
+
 def _refuse_python(steps: Sequence[Routine]) -> None:
     if layers := [step.layer for step in steps if step.runs_in_python]:
         others = f", as do {len(layers) - 1} more" if layers[1:] else ""
@@ -220,11 +226,8 @@ def _refuse_python(steps: Sequence[Routine]) -> None:
 
 def _compile_bodies(catalog: Catalog, steps: Sequence[Routine], options: Options, plan: Plan | None) -> list[str]:
     """A body that awaits its inputs' ranks, or is invalid for their shapes, is compiled when it is first called."""
-    wishes, notices, options = (
-        {step.values: step.bodies for step in plan.steps} if plan else {},
-        [],
-        _unnumbered(options),
-    )
+    wishes = {step.values: step.bodies for step in plan.steps} if plan else {}
+    notices, options = [], _unnumbered(options)
     for layer in (step.layer for step in steps if isinstance(step, Control)):
         sources, _ = flow_of(layer).fit(layer, Unifier.of(catalog.graph))
         layer.attrs[COMPILED], results = {}, tuple(value.name for value in layer.outputs)

@@ -23,8 +23,9 @@ from stretto.runtime.program import Program
 from stretto.tuning.bodies import with_tuned_bodies
 from stretto.tuning.budget import Budget
 from stretto.tuning.ceilings import measure_ceilings
-from stretto.tuning.compiler import blank_plan, follow
+from stretto.tuning.compiler import blank_plan
 from stretto.tuning.contender import Contender, Expected, time_in_turns
+from stretto.tuning.following import follow
 from stretto.tuning.preparation import IS_BODY, Sample
 from stretto.tuning.profiler import Profiler
 from stretto.tuning.rehearsal import rehearse, rehearsed_costs
