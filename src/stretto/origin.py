@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
     from stretto.nets import Net
 
-Source: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Graph | Origin"
+Given: TypeAlias = "str | os.PathLike | bytes | onnx.ModelProto | Graph"
+Source: TypeAlias = "Given | Origin"
 Params: TypeAlias = "str | os.PathLike | None"
 Digests: TypeAlias = Mapping[str, str | None]
 
@@ -36,7 +37,7 @@ class Origin:
 
     def __init__(
         self,
-        source: Source,
+        source: Given,
         edits: Edits | None = None,
         params: Params = None,
         preprocess: Net | None = None,
