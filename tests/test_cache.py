@@ -5,6 +5,7 @@ import pytest
 from small_models import assert_right, chain, classifier, normal, save
 
 import stretto
+from stretto.origin import Origin
 from stretto.runtime import cache
 from stretto.tuning import compiler, profiler
 
@@ -65,6 +66,21 @@ def test_changed_external_weights_miss(tmp_path, compiles):
         stretto.load(path)
     assert save(classifier(seed=1), path, "weights.bin").read_bytes() == model_bytes
     assert compiles(path, seed=1)
+
+
+def test_weights_that_are_replaced_during_a_load_are_not_taken_for_the_old(tmp_path, compiles, monkeypatch):
+    path, read = save(classifier(), tmp_path / "net.onnx", "weights.bin"), Origin.read
+
+    def read_and_replace(origin):
+        graph = read(origin)
+        (tmp_path / "weights.bin").unlink()
+        save(classifier(seed=1), path, "weights.bin")
+        return graph
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Origin, "read", read_and_replace)
+        assert compiles(path)
+    assert compiles(path, seed=1) and not compiles(path, seed=1)
 
 
 @pytest.mark.parametrize(

@@ -87,8 +87,8 @@ def load_origin(
             from stretto.tuning.compiler import compile_graph
 
         graph = origin.read()
-        # Hashing maps the files, so it is done before the packed weights take memory too.
-        weight_digests = origin.weight_digests(graph.attrs["source"].weight_files if digest else ())
+        weight_digests = graph.attrs["source"].weight_files if digest else {}
+        # Hashing maps the file, so it is done before the packed weights take memory too.
         is_unchanged = digest is not None and digest == origin.digest()
         program, applied, notices = compile_graph(graph, settings, plan)
         interface = interface_of(graph.attrs["source"].skeleton) if digest else {}
@@ -135,7 +135,7 @@ def tune(
 
     origin = Origin.of(source, params, preprocess, postprocess)
     digest, graph = origin.digest(), origin.read()
-    weight_digests = origin.weight_digests(graph.attrs["source"].weight_files if digest else ())
+    weight_digests = graph.attrs["source"].weight_files if digest else {}
     with Optimizer(Profiler(graph, settings, samples, shapes, progress, started)) as optimizer:
         plan, program = optimizer.optimize(), optimizer.program
     if settings.is_debugging or (settings.profiling_enabled and not program.is_native):  # Tuning observes neither.
