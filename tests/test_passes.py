@@ -464,3 +464,9 @@ class TestUpsampledConvolution:
 
     def test_other_windows_stay(self, g):
         assert steps(g, g.conv(self.upsampled(g, 4, 4), 3, 5, strides=[2, 2])) == "Resize Conv"
+
+
+@pytest.mark.parametrize(("stride", "op"), [(2, "Conv"), (8, "ConvTranspose")])
+def test_depthwise_upsampling_convolves_zeros_only_at_small_strides(g, stride, op):
+    y = g.ConvTranspose(g.input(1, 4, 3, 3), g.weight(4, 1, 2 * stride, 2 * stride), group=4, strides=[stride] * 2)
+    assert nodes(optimized(g, y), op)

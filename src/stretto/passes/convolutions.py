@@ -12,6 +12,7 @@ from stretto.passes.editor import Editor, rewrites
 from stretto.passes.queries import is_float32, is_sized
 
 _BEYOND = 2**62
+_MOST_SPACING = 9  # Zeros between the pixels multiply the work by the strides' product.
 
 
 def padded(edit: Editor, x: Value, before: Sequence[Dim], after: Sequence[Dim]) -> Value:
@@ -35,16 +36,17 @@ def separate_bias(edit: Editor, node: Node) -> Value | None:
 
 @rewrites("ConvTranspose")
 def convolve_instead(edit: Editor, node: Node) -> Value | None:
-    """It stays where it has constant weights, several channels to a group, a stride and a kernel of several pixels."""
+    """One with constant weights, a stride and a kernel of several pixels stays, unless it is depthwise and the stride
+    is small."""
     if not is_sized(node) or not all(is_float32(value) and 0 not in value.dims for value in node.reads):
         return None
     (x, w, *_), shape, groups = node.reads, window(node), node.attrs["group"]
     if not all(isinstance(size, int) for size in w.dims):
         return None
-    is_depthwise = groups > 1 and w.dims[:2] == (groups, 1)
+    suits_depthwise = groups > 1 and w.dims[:2] == (groups, 1) and math.prod(shape.strides) <= _MOST_SPACING
     if {*shape.kernel} == {1}:
         full = _spaced(edit, edit.add("Conv", x, _reversed(edit, w, groups), group=groups), shape.strides)
-    elif {*shape.strides} == {1} or is_depthwise or (w.constant is None and {*shape.dilations} != {1}):
+    elif {*shape.strides} == {1} or suits_depthwise or (w.constant is None and {*shape.dilations} != {1}):
         return _over_spaced_pixels(edit, node)
     elif w.constant is None:
         full = _by_cells(edit, x, w, shape.strides, groups)
