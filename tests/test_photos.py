@@ -17,6 +17,7 @@ from stretto.cli import main
 from stretto.formats.samples import load_samples
 from stretto.nets import POSTPROCESS, PREPROCESS
 from stretto.ops import run_reference
+from stretto.passes import infer_type, load_json, save_json
 from stretto.passes.inference import inferred_copy
 
 MEAN, STD, LABELS = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225], ["ant", "bee", "cat", "déer", "[b]eel"]
@@ -241,6 +242,16 @@ def test_a_saved_model_labels_photos_and_leaves_its_graph_to_other_runtimes(file
     session = stretto.onnxruntime.InferenceSession(files / "whole.onnx")
     assert_close(dict(zip(wanted, session.run(None, prepared(image)), strict=True)), wanted)
     assert_close(stretto.load(files / "whole.onnx", preprocess=[], postprocess=[]).run(prepared(image)), wanted)
+
+
+def test_a_pass_on_a_graph_with_nets_is_never_undone_by_saving(files, tmp_path):
+    graph = stretto.read(files / "whole.onnx")
+    for changed in (infer_type(graph), load_json(save_json(graph))):
+        with pytest.raises(stretto.ModelError, match="apply the pass to"):
+            stretto.load(changed).save(tmp_path / "changed.onnx")
+    stretto.load(infer_type(graph.attrs["main"])).save(tmp_path / "changed.onnx")
+    answers = stretto.load(tmp_path / "changed.onnx").label(picture())
+    assert [answer.label for answer in answers] == expected_labels(picture())
 
 
 def test_a_folder_is_read_as_people_keep_it(files):

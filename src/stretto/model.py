@@ -122,9 +122,9 @@ class Model:
         from stretto.formats.onnx_export import as_onnx
         from stretto.formats.onnx_writer import write_onnx
         from stretto.graph.fingerprint import fingerprint
+        from stretto.passes.nets import without_nets
 
-        joined = self._source.graph()
-        graph = source = joined.attrs.get("main", joined)
+        graph = source = without_nets(self._source.graph())
         if contents := self.variables:
             graph = replace(graph, defaults=graph.defaults | contents, attrs={"metadata": graph.attrs["metadata"]})
         plan, graph = self.plan, as_onnx(graph)

@@ -33,7 +33,7 @@ def with_nets(graph: Graph, entries: Mapping[str, str]) -> Graph:
     """
     if "nets" in graph.attrs and not entries:
         return graph
-    main, metadata = graph.attrs.get("main", graph), graph.attrs.get("metadata", {})
+    main, metadata = without_nets(graph), graph.attrs.get("metadata", {})
     saved = {key: metadata[key] for key in LAYERS if key in metadata}
     nets = Nets.of(entries := saved | graph.attrs.get("nets", {}) | entries)
     if not (saved or nets.preprocess or nets.postprocess):
@@ -45,6 +45,12 @@ def with_nets(graph: Graph, entries: Mapping[str, str]) -> Graph:
         joined.append(nets)
     joined.graph.attrs |= {"main": main, "nets": entries}
     return joined.graph
+
+
+def without_nets(graph: Graph) -> Graph:
+    if "nets" in graph.attrs and "main" not in graph.attrs:
+        raise ModelError("a pass has merged the graph with its nets; apply the pass to graph.attrs['main'] instead")
+    return graph.attrs.get("main", graph)
 
 
 class _Joiner:

@@ -75,7 +75,7 @@ def register_pass(
             before, outline = dict(graph.attrs), changes_structure and _outline(graph)
             if not isinstance(result := function(*given, **keywords), Graph):
                 return result
-            stale = {"source"}  # Saving writes that file's content back, which would undo the pass.
+            stale = {"source", "main"}  # Saving writes these back, which would undo the pass.
             if changes_structure and outline != _outline(result):
                 stale |= {key for key in before if key not in entry.provides and result.attrs.get(key) is before[key]}
             return replace(result, attrs={key: item for key, item in result.attrs.items() if key not in stale})

@@ -25,7 +25,7 @@ def runnable(graph: Graph) -> Graph:
 
     The metadata tells how outputs update variables.
     """
-    if "source" in graph.attrs and not _has_writes(graph):
+    if ("source" in graph.attrs or "main" in graph.attrs) and not _has_writes(graph):
         return graph
     check_devices(graph)
     graph = lower_mxnet(graph)

@@ -48,7 +48,7 @@ def _graph(graph: Graph) -> dict[str, Any]:
 
 
 def _graph_attributes(graph: Graph, index: IndexedGraph) -> dict[str, Any]:
-    attrs = {key: item for key, item in graph.attrs.items() if key != "source"}  # That is the ONNX file, once more.
+    attrs = {key: item for key, item in graph.attrs.items() if key not in ("source", "main")}  # The graph once more.
     if any(node.domain == MXNET for node in graph.nodes):
         attrs.setdefault(VERSION, NEWEST)
     tagged = {key: [tag, item] for key, item in attrs.items() if (tag := _tag(item))}
