@@ -44,6 +44,7 @@ def matmul_factors(left: View, right: View, result: Shape) -> tuple[Factor, Fact
 
 def _contraction_shape(node: Node, unifier: Unifier, *_: Shape) -> Shape:
     left, right = node.attrs["factors"]
+    unifier.at_least(product(left.depth.shape), 1)  # A view can be empty where its tensor is not.
     return (*left.stack.shape, *left.lines.shape, product(right.lines.shape))
 
 
