@@ -9,6 +9,7 @@ from functools import reduce
 
 from stretto.ops.builder import Tensor, Unsupported
 from stretto.ops.registry import FUSED
+from stretto.ops.variables import DEVICE_COPIES
 from stretto.passes.gradients.rules import Backward, Gradients, register_gradient
 
 
@@ -76,6 +77,7 @@ _UNARY: dict[str, Callable[[Backward, Tensor, Tensor], Tensor]] = {
 }
 for _op, _rule in _UNARY.items():
     register_gradient(_op)(_rule)
+register_gradient(*DEVICE_COPIES, domain=FUSED)(_UNARY["Identity"])
 
 
 @register_gradient("StopGradient", domain=FUSED)
