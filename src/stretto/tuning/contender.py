@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from stretto.tuning.selection import Selection
 from stretto.tuning.trial import geometric_mean
 
 Expected = Sequence[tuple[Sample, Mapping[str, Any]]]
+Ties = Callable[[], Mapping[str, float]]
 # Turns are short and many, since a shared machine changes its pace several times a second.
 TURNS, TURN_SECONDS, MOST_RUNS = 24, 0.015, 8
 LONGEST_CONTEST = 6.0
@@ -30,6 +31,7 @@ class Contender:
         self.plan, self._graph = blank_plan(catalog, selection.steps), catalog.graph
         self._frame = Frame(Executable(self.program, catalog.machine.threads))
         self.error = math.inf
+        self._errors: list[tuple[str, float]] = []
         self.stage_times: list[np.ndarray] = []
 
     def run(self, sample: Sample) -> list[Any]:
@@ -40,8 +42,19 @@ class Contender:
         """Set ``error``, from samples and those of their reference outputs that count."""
         names = [info.name for info in self.program.outputs]
         results = [(zip(names, self.run(sample)), outputs) for sample, outputs in expected]
-        pairs = [(y, outputs[name]) for named, outputs in results for name, y in named if name in outputs]
-        self.error = max((relative_error(*pair) for pair in pairs), default=0.0)
+        self._errors = [
+            (name, relative_error(y, outputs[name]))
+            for named, outputs in results
+            for name, y in named
+            if name in outputs
+        ]
+        self.error = max((error for _, error in self._errors), default=0.0)
+
+    def unexplained_error(self, allowed: float, ties: Ties) -> float:
+        """The largest error in the last check, but for those over ``allowed`` that their output's ties explain."""
+        return max(
+            (error for name, error in self._errors if error <= allowed or error > ties().get(name, 0)), default=0
+        )
 
     def take_turn(self, groups: Sequence[Sequence[Sample]]) -> None:
         """The first run is not counted: it displaces the rivals' weights. Inputs change, as they will in use."""

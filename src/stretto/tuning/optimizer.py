@@ -24,7 +24,7 @@ from stretto.tuning.bodies import with_tuned_bodies
 from stretto.tuning.budget import Budget
 from stretto.tuning.ceilings import measure_ceilings
 from stretto.tuning.compiler import blank_plan
-from stretto.tuning.contender import Contender, Expected, time_in_turns
+from stretto.tuning.contender import Contender, Expected, Ties, time_in_turns
 from stretto.tuning.following import follow
 from stretto.tuning.preparation import IS_BODY, Sample
 from stretto.tuning.profiler import Profiler
@@ -32,7 +32,7 @@ from stretto.tuning.rehearsal import rehearse, rehearsed_costs
 from stretto.tuning.screening import Fault
 from stretto.tuning.search import greedy
 from stretto.tuning.selection import Priced, Selection, estimated, has_own, identity, select
-from stretto.tuning.ties import reference_of, tie_error, without_noise
+from stretto.tuning.ties import reference_of, tie_errors, without_noise
 
 MARGIN = 3  # Leaves room for inputs that the check did not see.
 CHECKED_SAMPLES = 2
@@ -88,7 +88,7 @@ class Optimizer:
         default.check(expected := self._expected(self._checked_samples()))
         if default.error > NOISE:
             default.check(expected := without_noise(profiler.source, expected))
-        ties = cached(lambda: tie_error(profiler.source, expected))  # It takes more runs of the reference.
+        ties = cached(lambda: tie_errors(profiler.source, expected))  # It takes more runs of the reference.
         is_forced = is_lossy and any(step.narrow_type for step in default.plan.walk())  # By the options' routines.
         mark, starts = fingerprint(profiler.source), with_tuned_bodies(profiler, default, deadline, _tuned)
         if is_lossy:
@@ -109,7 +109,7 @@ class Optimizer:
         for notice in (*plugins.discover(), *catalog.screen.notices()):
             warnings.warn(notice, PlanWarning, 3)
         if not is_forced:
-            self._warn_if_inexact((default if is_lossy else winner).error, ties)
+            self._warn_if_inexact(default if is_lossy else winner, ties)
         if is_lossy and winner is default:
             budget.share(default)  # Its error so far is in another measure.
         figures: dict[str, Any] = {"time": winner.time, "default_time": default.time, "error": winner.error}
@@ -136,8 +136,9 @@ class Optimizer:
         options = self.profiler.options
         return ORDINARY_ERRORS[options.reduced_type] if not options.tolerance or options.metric else options.tolerance
 
-    def _warn_if_inexact(self, error: float, ties: Callable[[], float]) -> None:
-        if error > self._allowed_error() and error > ties():
+    def _warn_if_inexact(self, rival: Contender, ties: Ties) -> None:
+        allowed = self._allowed_error()
+        if (error := rival.unexplained_error(allowed, ties)) > allowed:
             cause = "the model may be ill-conditioned, discontinuous or random"
             cause = cause if error > FLOAT32_ERROR else "float32 rounds more than the tolerance allows"
             warnings.warn(f"every plan differs from the reference, by {error:.1e}; {cause}", PlanWarning, 3)
@@ -150,7 +151,7 @@ class Optimizer:
         return [budget.default]
 
     def _accurate(
-        self, default: Contender, contenders: Iterable[Contender], expected: Expected, ties: Callable[[], float]
+        self, default: Contender, contenders: Iterable[Contender], expected: Expected, ties: Ties
     ) -> list[Contender]:
         """Of the default plan and the others up to the first that passes, those that are accurate enough."""
         rivals, allowed = (
@@ -160,13 +161,12 @@ class Optimizer:
         for rival in contenders:
             rival.check(expected)
             rivals += [] if rival is default else [rival]
-            if rival.error > allowed:
-                allowed = max(allowed, ties())
-            if rival.error <= allowed:
+            if rival.unexplained_error(allowed, ties) <= allowed:
                 break
+        errors = {rival: rival.unexplained_error(allowed, ties) for rival in rivals}
         # An ill-conditioned model is inexact under any plan, and then only a clearly worse one is refused.
-        limit = max(allowed, 2 * min(rival.error for rival in rivals))
-        accurate = [rival for rival in rivals if rival.error <= limit]
+        limit = max(allowed, 2 * min(errors.values()))
+        accurate = [rival for rival in rivals if errors[rival] <= limit]
         if not any(step.plugin for rival in accurate for step in rival.selection.steps):
             for step in (step for rival in rivals for step in rival.selection.steps if step.plugin):
                 fault = Fault("is right alone, but the whole plan passes only without plug-ins")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,23 +29,26 @@ def reference_of(source: Graph) -> Graph:
     return graph
 
 
-def tie_error(source: Graph, expected: Expected) -> float:
-    """The error that ties explain: twice as far as the outputs move if whatever is rounded was first off by what
-    float32 plans may be. A number near a tie then lands a whole step away, and upsets more ties in later layers.
+def tie_errors(source: Graph, expected: Expected) -> dict[str, float]:
+    """The error that ties explain, for each output that they reach: twice as far as those outputs move if whatever is
+    rounded was first off by what float32 plans may be. A number near a tie then lands a whole step away, and upsets
+    more ties in later layers.
 
     A comparison, such as a gradient makes for each ReLU, is likewise upset by the errors of the products before it.
     """
     reference = reference_of(source)
-    if not any(_rounded(node) or _compares(node) for node in reference.nodes):
-        return 0.0
+    comparisons = _comparisons(reference)
+    upset = _downstream(reference, {*filter(_rounded, reference.nodes), *comparisons})
+    if not (reached := [value.name for value in judged(reference) if value in upset]):
+        return {}
     errors = (
         relative_error(array, outputs[value.name])
         for sample, outputs in expected
         for size in (FLOAT32_ERROR, -FLOAT32_ERROR)
-        for value, array in zip(judged(reference), _nudged_run(reference, sample, size))
-        if value.name in outputs
+        for value, array in zip(judged(reference), _nudged_run(reference, sample, size, bool(comparisons)))
+        if value in upset and value.name in outputs
     )
-    return 2 * max(errors, default=0.0)
+    return dict.fromkeys(reached, 2 * max(errors, default=0.0))
 
 
 def without_noise(source: Graph, expected: Expected) -> Expected:
@@ -61,9 +64,24 @@ def without_noise(source: Graph, expected: Expected) -> Expected:
     return [(sample, meaningful(sample, outputs)) for sample, outputs in expected]
 
 
-def _compares(node: Node) -> bool:
-    is_comparison = node.op in _COMPARISONS or (node.op == "MaxPool" and len(node.outputs) > 1)
-    return is_comparison and any(value.producer and value.dtype == "float32" for value in node.reads)
+def _comparisons(graph: Graph) -> list[Node]:
+    """Those of numbers that follow from a product. The likes of a mask's come out the same under any plan."""
+    inexact = _downstream(graph, {node for node in graph.nodes if node.op in _PRODUCTS})
+    return [
+        node
+        for node in graph.nodes
+        if node.op in _COMPARISONS or (node.op == "MaxPool" and len(node.outputs) > 1)
+        if any(value in inexact and value.dtype == "float32" for value in node.reads)
+    ]
+
+
+def _downstream(graph: Graph, starts: Container[Node]) -> set[Value]:
+    """The results of these nodes, and all whose elements follow from them."""
+    values: set[Value] = set()
+    for node in graph.nodes:
+        if node in starts or (node.op not in ("Shape", "Size") and not values.isdisjoint(node.reads)):
+            values.update(node.outputs)
+    return values
 
 
 def _rounded(node: Node) -> Value | None:
@@ -73,10 +91,9 @@ def _rounded(node: Node) -> Value | None:
     return value if value is not None and value.dtype == "float32" and not is_weight else None
 
 
-def _nudged_run(graph: Graph, sample: Sample, size: float) -> list[Any]:
+def _nudged_run(graph: Graph, sample: Sample, size: float, compares: bool) -> list[Any]:
     arrays, rng = dict(zip(graph.inputs, sample.inputs)), np.random.default_rng(0)
     last_reader = {value: node for node in graph.nodes for value in node.reads if value not in graph.outputs}
-    compares = any(map(_compares, graph.nodes))
 
     def nudged(x: Any, by: float) -> np.ndarray:
         return (x * (1 + rng.choice([by, -by], np.shape(x)))).astype(np.float32)
