@@ -19,10 +19,12 @@ from stretto.passes import (
     apply_passes,
     gradient,
     infer_shape,
+    place_device,
     print_graph_ir,
     register_gradient,
     unregister_gradient,
 )
+from stretto.tuning.contender import Contender
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 X = np.float32([1, 2, 3])
@@ -101,6 +103,30 @@ def test_tuning_allows_for_kinks_and_for_gradients_that_are_zero_but_for_roundin
     feed = {"kinked": normal(8, 300), "shift": normal(8, 1) * (name == "shift"), "dy": normal(8, 40)}
     backward = gradient(b.graph(y := b.Softmax(y + shift)), y, name, "dy", keep=y)
     assert (stretto.tune(backward, [feed], time_budget=0).plan.error > 0.01) == (name == "kinked")
+
+
+def test_a_comparison_excuses_no_error_in_outputs_that_it_does_not_reach(monkeypatch):
+    b, w, feed = GraphBuilder(), normal(300, 40), {"x": normal(8, 300)}
+    scores = b.MatMul(b.variable("x", (8, 300)), w, name="scores")
+    graph = b.graph(scores, b.Greater(scores, feed["x"] @ w, name="ties"))
+    right = Contender.run
+    monkeypatch.setattr(Contender, "run", lambda *call: [right(*call)[0] * 1.01, right(*call)[1]])
+    with pytest.warns(stretto.PlanWarning, match="by 1.0e-02"):
+        stretto.tune(graph, [feed], time_budget=0)
+
+
+def test_the_gradient_crosses_devices():
+    placed = place_device(
+        of_x(lambda b, x: b.Exp(b.Neg(x, notes={"on": "a"}), notes={"on": "b"})), "on", {"a": 0, "b": 1}
+    )
+    np.testing.assert_allclose(stretto.load(gradient(placed, "y", "x")).run({"x": X})["x_grad"], -np.exp(-X), 1e-6)
+
+
+def test_a_product_over_an_empty_slice_is_zero():
+    model = stretto.load(of_x(lambda b, x: x.part(1, 1) @ x.part(1, 1).transpose(1, 0), (5, "n")))
+    for x in (normal(5, 4), normal(5, 1)):
+        result = model.run({"x": x}, out={"y": np.ones((5, 5), np.float32)})["y"]
+        np.testing.assert_allclose(result, x[:, 1:] @ x[:, 1:].T, atol=1e-6)
 
 
 def test_two_losses_are_summed_and_a_blocked_input_gets_zeros():
