@@ -347,3 +347,10 @@ def test_passes_take_a_chain_beyond_the_recursion_limit_and_leave_their_argument
     assert (graph.inputs[0].shape, graph.inputs[0].dtype) == ((2, 3), np.float16)
     assert sum(isinstance(vertex, Node) for vertex in IndexedGraph(graph).nodes) == count + 3
     assert graph.attrs["storage_allocated_bytes"] <= 4 * 12
+
+
+def test_a_change_of_structure_keeps_the_metadata(own_passes):
+    b = GraphBuilder()
+    graph = b.graph(b.Relu(b.variable("x", (2,))))
+    graph.attrs |= {"metadata": {"author": "a team"}, "shape": []}
+    assert apply_passes(graph, "Negate").attrs == {"metadata": {"author": "a team"}}

@@ -62,7 +62,7 @@ def register_pass(
 ) -> Callable[[Function], Function]:
     """Register the decorated function, by default under its own name. Called directly, it still checks its ``needs``.
 
-    Where one that ``changes_structure`` does so, the old graph attributes no longer fit, and are dropped.
+    Where one that ``changes_structure`` does so, the old graph attributes but ``metadata`` are dropped.
     """
 
     def register(function: Function) -> Function:
@@ -77,7 +77,7 @@ def register_pass(
                 return result
             stale = {"source", "main"}  # Saving writes these back, which would undo the pass.
             if changes_structure and outline != _outline(result):
-                stale |= {key for key in before if key not in entry.provides and result.attrs.get(key) is before[key]}
+                stale |= {key for key in before if result.attrs.get(key) is before[key]} - {"metadata", *entry.provides}
             return replace(result, attrs={key: item for key, item in result.attrs.items() if key not in stale})
 
         entry = Pass(name or function.__name__, checked, tuple(needs), tuple(provides), changes_structure)
