@@ -29,6 +29,11 @@ def test_rotary_embedding_of_an_empty_batch(g, interleaved):
     check(g, g.RotaryEmbedding(x, g.weight(5, 4), g.weight(5, 4), positions, interleaved=interleaved))
 
 
+def test_rotary_embedding_of_no_tokens_of_an_open_width(g):
+    x, positions = g.feed(g.normal(3, 0, 16), ["n", "t", "c"]), g.feed(np.zeros((3, 0), np.int64), ["n", "t"])
+    check(g, g.RotaryEmbedding(x, g.weight(5, 4), g.weight(5, 4), positions, num_heads=2))
+
+
 def test_empty_weights_for_an_open_depth(g):
     nothing = g.Slice(g.feed(g.normal(3, 7), [3, "n"]), g.ints(0), g.ints(0), g.ints(1), g.ints(-1))
     check(g, g.Add(g.MatMul(nothing, g.const(np.zeros((0, 20)))), g.weight(20)))

@@ -127,11 +127,13 @@ class Tensor:
     def reshape(self, *sizes: Size) -> Tensor:
         """A 0 keeps the size of that axis. A -1 is worked out here if it can be: an empty batch would hide it."""
         kept = len([*itertools.takewhile(lambda size: isinstance(size, int) and size == 0, sizes)])
-        old: Any = (self.value.shape or ())[kept:]
-        new: Any = sizes[kept:]
-        if kept and old and all(isinstance(size, int) and size for size in (*old, *new)) and -1 in new:
-            missing = math.prod(old) // -math.prod(new)
-            sizes = tuple(missing if size == -1 else size for size in sizes)
+        if kept and self.value.shape and any(isinstance(size, int) and size == -1 for size in sizes):
+            old: Any = [self.fixed(axis) or self.size(axis) for axis in range(kept, self.rank)]
+            new: Any = [size for size in sizes[kept:] if not isinstance(size, int) or size != -1]
+            if all(not isinstance(size, int) or size for size in new):
+                total, known = math.prod(old), math.prod(new)
+                missing = total // known if isinstance(total, int) and isinstance(known, int) else total / known
+                sizes = tuple(missing if isinstance(size, int) and size == -1 else size for size in sizes)
         return self.builder.Reshape(self, sizes)
 
     def transpose(self, *axes: int) -> Tensor:
