@@ -132,7 +132,7 @@ class Tensor:
             new: Any = [size for size in sizes[kept:] if not isinstance(size, int) or size != -1]
             if all(not isinstance(size, int) or size for size in new):
                 total, known = math.prod(old), math.prod(new)
-                missing = total // known if isinstance(total, int) and isinstance(known, int) else total / known
+                missing: Any = total // known if isinstance(total, int) and isinstance(known, int) else total / known
                 sizes = tuple(missing if isinstance(size, int) and size == -1 else size for size in sizes)
         return self.builder.Reshape(self, sizes)
 
