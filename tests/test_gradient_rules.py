@@ -10,6 +10,7 @@ from stretto.formats.onnx_export import as_onnx
 from stretto.formats.onnx_writer import write_onnx
 from stretto.graph.verify import verify
 from stretto.ops.evaluation import run_graph
+from stretto.ops.variables import DEVICE_COPIES
 from stretto.passes import gradient
 from stretto.passes.gradients.rules import RULES
 from stretto.passes.pipeline import optimize_graph
@@ -59,7 +60,8 @@ def test_onnx_runtime_runs_the_gradient(name, tmp_path):
 
 def test_the_cases_reach_every_rule():
     reached = {(node.domain, node.op) for name in CASES for node in build(name, False)[0].nodes}
-    assert RULES.keys() - reached == {("stretto", "StopGradient"), ("", "Dropout")}  # test_gradient.py covers these.
+    elsewhere = {("", "Dropout"), *(("stretto", op) for op in ("StopGradient", *DEVICE_COPIES))}  # In test_gradient.py.
+    assert RULES.keys() - reached == elsewhere
 
 
 @pytest.mark.parametrize(
