@@ -21,6 +21,12 @@ def integer_linear(g, rows, depth, columns, x_type, w_type):
     return g.MatMulInteger(x, fixed(g, w_type, depth, columns), zero, fixed(g, w_type, columns))
 
 
+@case((13, 64, "uint8"), (7, 35, "int8"))
+def integer_linear_of_seven_bits(g, rows, depth, x_type):
+    x, zero = g.tensor(rows, depth, value=integers(g, x_type, rows, depth)), g.feed(np.array(77, x_type))
+    return g.MatMulInteger(x, g.const(np.clip(integers(g, "int8", depth, 25), -64, 64), np.int8), zero)
+
+
 @case((3, 20, 1), (18, 18, 18))
 def integer_convolution(g, inputs, outputs, group):
     x = g.tensor(2, inputs, 7, 6, open_axes=(0, 2, 3), value=integers(g, "uint8", 2, inputs, 7, 6))

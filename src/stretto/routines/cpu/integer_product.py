@@ -19,7 +19,10 @@ from stretto.routines.cpu.product import Blocking, Panel, Product
 from stretto.routines.forward import Kernel
 
 
-def exact_arithmetic(cpu: Cpu) -> dots.Arithmetic:
+def exact_arithmetic(cpu: Cpu, weights: np.ndarray) -> dots.Arithmetic:
+    """Weights of seven bits, which quantizers offer for this reason, cannot saturate the sum of two products."""
+    if dots.saturates_bytes(cpu) and weights.dtype == np.int8 and -64 <= weights.min() <= weights.max() <= 64:
+        return dots.short_int8(1)
     return dots.INT8 if dots.has_exact_bytes(cpu) else dots.INT16
 
 
@@ -47,7 +50,7 @@ class ExactProduct(Product):
     A finished tile holds the sums' bits as float32, which is what the stores expect."""
 
     def __init__(self, kernel: Kernel, weights: np.ndarray, bias: np.ndarray, blocking: Blocking, zero: int | Val):
-        self.arithmetic = exact_arithmetic(kernel.function.cpu)
+        self.arithmetic = exact_arithmetic(kernel.function.cpu, weights)
         totals, shifts = weights.sum(1, np.int64), np.zeros_like(bias)
         if weights.itemsize > np.dtype(self.arithmetic.term).itemsize:
             shifts = -128 - weights.min(1)

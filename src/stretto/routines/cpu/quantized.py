@@ -45,7 +45,7 @@ class IntegerGemm(Gemm):
         plain = copy.copy(self.layer)  # The matrices are those of the same layer in floats.
         plain.op = plain.op.removeprefix("Integer")
         self.matrices = matrices = Matrices(plain) if is_pointwise(plain) else Windowed(plain)
-        self.arithmetic = exact_arithmetic(self.cpu)
+        self.arithmetic = exact_arithmetic(self.cpu, matrices.w)
         self.groups, self.rows, self.columns = matrices.groups, matrices.rows, matrices.columns
         self.depth = ceil_div(matrices.depth, self.arithmetic.terms)
         self.term = (
